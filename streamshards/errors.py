@@ -1,0 +1,114 @@
+"""Every error that the library raises, and the checks of arguments."""
+
+import importlib
+import numbers
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from .masking import mask, printable
+
+
+class StreamShardsError(Exception):
+    """The base of all errors of this library."""
+
+
+class ConfigError(StreamShardsError, ValueError):
+    """An argument or a chain of stages that cannot work."""
+
+
+class StateError(StreamShardsError, ValueError):
+    """A position that cannot be saved or resumed rightly."""
+
+
+class Skip(NamedTuple):
+    """What was left out and why. `key` is None for a whole shard."""
+
+    url: str
+    key: str | None
+    stage: str
+    reason: str
+
+
+class DataError(StreamShardsError):
+    """A fault at a known place in the data. `url` and `reason` have their secrets masked."""
+
+    def __init__(self, url: str, key: str | None, stage: str, reason: str, remedy: str) -> None:
+        super().__init__(mask(url), key, stage, printable(mask(reason, url)), remedy)
+        self.url: str = self.args[0]
+        self.key = key
+        self.stage = stage
+        self.reason: str = self.args[3]
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        sample = "" if self.key is None else f", key {self.key!r}"
+        place = f"{printable(self.url)}{sample}, stage {self.stage}"
+        return f"{place}: {self.reason.rstrip('.')}. {self.remedy}"
+
+    def record(self) -> Skip:
+        return Skip(self.url, self.key, self.stage, self.reason)
+
+
+class SampleError(DataError):
+    """One bad sample, which `on_error="skip"` leaves out."""
+
+
+class ShardError(DataError):
+    """A shard that cannot be read to its end, which `on_error="skip-shards"` leaves behind."""
+
+
+class BadData(Exception):
+    """Raised where only the cause is known. The caller adds the shard, key and stage."""
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, BadData) else f"{type(error).__name__}: {error}"
+
+
+def bad_sample(url: str, key: str | None, stage: str, reason: str) -> SampleError:
+    return SampleError(url, key, stage, reason, 'To leave bad samples out, pass on_error="skip".')
+
+
+def broken_shard(url: str, reason: str) -> ShardError:
+    remedy = 'Mend the shard, or pass on_error="skip-shards" to go on without the rest of it.'
+    return ShardError(url, None, "read", reason, remedy)
+
+
+def check_int(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise ConfigError(f"{name} must be a number above 0, not {value!r}")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_callable(name: str, value: Any) -> None:
+    if not callable(value):
+        raise ConfigError(f"{name} must be callable, not {value!r}")
+
+
+def check_names(name: str, values: Any) -> tuple[str, ...]:
+    """One field name or several, as a tuple."""
+    names = tuple(values) if isinstance(values, list | tuple | set | frozenset) else (values,)
+    if not all(isinstance(each, str) and each for each in names):
+        raise ConfigError(f"{name} takes field names, not {values!r}")
+    return names
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(
+            f"{module} cannot be imported ({error}). Install streamshards with its '{extra}' "
+            f"extra: pip install '.[{extra}]' in a clone"
+        ) from error

@@ -1,0 +1,77 @@
+"""What travels through a running pipeline."""
+
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+
+from .errors import StreamShardsError
+
+# JSON that says what is left to do. None is "all of it".
+State: TypeAlias = Any
+FINISHED: Final = "finished"
+
+
+class Position(Protocol):
+    """A place in a stream. It is cheap to make, and becomes JSON only on demand."""
+
+    def settle(self) -> None:
+        """Declares that no earlier position will be asked for, so their records can go."""
+
+    def dump(self) -> State: ...
+
+
+class Saved(NamedTuple):
+    state: State
+
+    def settle(self) -> None:
+        pass
+
+    def dump(self) -> State:
+        return self.state
+
+
+class Nested(NamedTuple):
+    """A node's own counters around the positions of the nodes that it reads."""
+
+    fields: dict[str, Any]
+    inner: tuple[Position, ...]
+
+    def settle(self) -> None:
+        for position in self.inner:
+            position.settle()
+
+    def dump(self) -> State:
+        return {**self.fields, "inner": [position.dump() for position in self.inner]}
+
+
+class Item:
+    """A sample or a batch. With no value it marks one that was dropped, an error or a boundary.
+
+    `position` is where the stream stands once the item is delivered. It is None while earlier
+    samples are still held back, as in a batch that is filling. `count` is the number of samples
+    that the item stands for, and `salt` joins their shard and key in seeding them.
+    """
+
+    __slots__ = ("boundary", "count", "error", "key", "line", "position", "salt", "url", "value")
+
+    def __init__(
+        self, value: Any, url: str, key: str | None, salt: int, position: Position | None
+    ) -> None:
+        self.value, self.url, self.key, self.salt, self.position = value, url, key, salt, position
+        self.count = 1
+        self.line = 0  # in a manifest
+        self.error: StreamShardsError | None = None
+        self.boundary = False
+
+    def fail(self, error: StreamShardsError, cause: BaseException | None = None) -> "Item":
+        error.__cause__ = cause or error.__cause__
+        self.value, self.error = None, error
+        return self
+
+
+def boundary(position: Position | None) -> Item:
+    """Ends a shard for `by_shard`, or an epoch for `epoch_samples`. No batch crosses it."""
+    item = Item(None, "", None, 0, position)
+    item.count, item.boundary = 0, True
+    return item
+
+
+Chunk: TypeAlias = list[Item]

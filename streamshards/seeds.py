@@ -1,0 +1,39 @@
+"""Randomness that is the same on every machine and with every version of NumPy.
+
+Saved states rely on these functions: a change to one is a change of the state format.
+"""
+
+import hashlib
+
+_MASK = (1 << 64) - 1
+
+
+def stable_hash(*parts: int | str | None) -> int:
+    digest = hashlib.blake2b(ascii(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def scramble(seed: int, counter: int) -> int:
+    """Output number `counter` of the SplitMix64 generator that starts at `seed`."""
+    value = (seed + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+def uniform(seed: int, counter: int) -> float:
+    return (scramble(seed, counter) >> 11) / (1 << 53)
+
+
+def permuted(index: int, size: int, seed: int) -> int:
+    """Entry `index` of a seeded permutation of `range(size)`, in constant memory."""
+    # A Feistel network permutes a power of four; walking its cycle leads back into the range.
+    half = max(3, ((size - 1).bit_length() + 1) // 2)
+    low = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & low
+        for turn in range(4):
+            left, right = right, left ^ scramble(seed, right << 2 | turn) & low
+        index = left << half | right
+        if index < size:
+            return index
