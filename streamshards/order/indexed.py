@@ -1,0 +1,69 @@
+"""The order of sources whose items can be had by number: manifests and map-style datasets."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..items import FINISHED, Item, Saved, State
+from ..seeds import permuted, stable_hash
+from ..sources.indexed import Indexed
+from .node import Chunks, Context, Node, chunked, fixed_layout
+
+
+class IndexedNode(Node):
+    """Ranks take every n-th entry of one order. `resized` lists how far each earlier layout got."""
+
+    def __init__(self, source: Indexed, shuffle: bool, presplit: bool) -> None:
+        self._source, self._shuffle, self._presplit = source, shuffle, presplit
+
+    def open(self, context: Context, state: State) -> Chunks:
+        done, resized = (state["done"], state["resized"]) if state else (0, [])
+        size, seed, salt = len(self._source), stable_hash(context.salt, "rows"), context.salt
+        left, place_of = _remainder(size, resized)
+        epoch = context.user_epoch
+
+        def item(step: int, index: int) -> Item:
+            index = permuted(place_of(index), size, seed) if self._shuffle else place_of(index)
+            made = self._source.item(index, context.seed, epoch)
+            made.salt, made.position = salt, Saved({"done": step, "resized": resized})
+            return made
+
+        yield from chunked(map(item, itertools.count(done + 1), self._mine(left, context)[done:]))
+
+    def _mine(self, size: int, context: Context) -> range:
+        if self._presplit:
+            return range(context.worker, size, context.num_workers)
+        return range(context.reader, size, context.readers)
+
+    def length(self, context: Context) -> float:
+        return len(self._mine(len(self._source), context))
+
+    def resize(self, states: Sequence[State], context: Context) -> State:
+        if self._presplit:
+            raise fixed_layout("a source with presplit=True")
+        size = len(self._source)
+        earlier = next((state["resized"] for state in states if isinstance(state, dict)), [])
+        done = [size if state == FINISHED else state["done"] if state else 0 for state in states]
+        return {"done": 0, "resized": [*earlier, done]}
+
+    def signature(self) -> Any:
+        return {"source": self._source.fingerprint(), "shuffle": self._shuffle}
+
+
+def _remainder(size: int, resized: list[list[int]]) -> tuple[int, Callable[[int], int]]:
+    """How many entries earlier layouts left, and where each of them stood at first."""
+    layers = []
+    for done in resized:
+        rests = [range(rank, size, len(done))[count:] for rank, count in enumerate(done)]
+        starts = [0, *itertools.accumulate(map(len, rests))]
+        layers.append((rests, starts))
+        size = starts[-1]
+
+    def place_of(index: int) -> int:
+        for rests, starts in reversed(layers):
+            rank = bisect.bisect(starts, index) - 1
+            index = rests[rank][index - starts[rank]]
+        return index
+
+    return size, place_of

@@ -1,0 +1,127 @@
+"""A running pipeline is a tree of nodes, each a stream of chunks that can start from a state."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from ..concurrency import Scope
+from ..errors import StateError
+from ..items import FINISHED, Chunk, Item, State
+from ..seeds import stable_hash
+
+Chunks: TypeAlias = Generator[Chunk, None, None]
+CHUNK_ITEMS = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Whose stream is opened, for which epoch, and how."""
+
+    rank: int
+    world_size: int
+    seed: int
+    epoch: int
+    path: tuple[int | str, ...] = ()  # the rounds and the parts of mixes that lead here
+    worker: int = 0
+    num_workers: int = 1  # of a torch DataLoader
+    skipping: bool = False
+    pad: bool = False
+    filler: bool = False  # a second reading, which only supplies padding
+    by_shard: bool = False
+    scope: Scope = field(default_factory=Scope)
+
+    @property
+    def salt(self) -> int:
+        return stable_hash(self.seed, self.epoch, *self.path)
+
+    @property
+    def reader(self) -> int:
+        return self.rank * self.num_workers + self.worker
+
+    @property
+    def readers(self) -> int:
+        return self.world_size * self.num_workers
+
+    @property
+    def user_epoch(self) -> int:
+        """For `set_epoch` of samplers and datasets. It differs in each round of a repeat."""
+        rounds = [int(number) for kind, number in zip(self.path, self.path[1:]) if kind == "round"]
+        return stable_hash(self.epoch, *rounds) >> 34 if any(rounds) else self.epoch
+
+    def below(self, *path: int | str) -> "Context":
+        return replace(self, path=self.path + path)
+
+
+class Node(ABC):
+    @abstractmethod
+    def open(self, context: Context, state: State) -> Chunks:
+        """The stream from `state` on. Closing it releases all that it holds."""
+
+    @abstractmethod
+    def length(self, context: Context) -> float:
+        """The exact number of values, or infinity. Raises TypeError if it is not known."""
+
+    @abstractmethod
+    def resize(self, states: Sequence[State], context: Context) -> State:
+        """This rank's part of what is left, given the states of all ranks of another layout."""
+
+    @abstractmethod
+    def signature(self) -> Any:
+        """JSON that must be equal for a state to fit."""
+
+
+class Wrapper(Node):
+    """A node that keeps no state of its own."""
+
+    def __init__(self, upstream: Node) -> None:
+        self.upstream = upstream
+
+    def length(self, context: Context) -> float:
+        return self.upstream.length(context)
+
+    def resize(self, states: Sequence[State], context: Context) -> State:
+        return self.upstream.resize(states, context)
+
+    def signature(self) -> Any:
+        return self.upstream.signature()
+
+
+def opened(node: Node, context: Context, state: State) -> contextlib.closing[Chunks]:
+    return contextlib.closing(_nothing() if state == FINISHED else node.open(context, state))
+
+
+def inner_state(state: State, index: int = 0) -> State:
+    return state["inner"][index] if isinstance(state, dict) else state
+
+
+def unknown_length(why: str) -> TypeError:
+    return TypeError(
+        f"the length is not known: {why}. loader(epoch_samples=N) gives any pipeline a length"
+    )
+
+
+def fixed_layout(what: str) -> StateError:
+    return StateError(f"{what} resumes only on the world size that saved the state")
+
+
+def chunked(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
+    """Starts small, so that the first item does not wait for many."""
+    chunk: Chunk = []
+    size = 1
+    try:
+        for item in items:
+            chunk.append(item)
+            if len(chunk) >= size:
+                yield chunk
+                chunk, size = [], min(2 * size, most)
+    except Exception:
+        yield chunk
+        raise
+    if chunk:
+        yield chunk
+
+
+def _nothing() -> Chunks:
+    yield from ()

@@ -1,0 +1,177 @@
+"""Reads several shards side by side into a sliding window, and draws samples from it.
+
+Every choice is a function of the data and of a few counters, so the window can be read again
+from its shards: no state holds a sample. With one lane and a window of one, order is kept.
+"""
+
+import heapq
+import math
+from bisect import insort
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+from ..errors import ShardError, bad_sample, broken_shard
+from ..items import Chunk, Item, Position
+from ..seeds import uniform
+from ..sources.pairing import Entry
+from ..sources.shards import OpenShard
+from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Account, Ledger, Mark
+from .node import CHUNK_ITEMS, Chunks
+from .split import Work
+
+_CHUNK_BYTES = 4 << 20
+_AT_ONCE = -(1 << 62)
+
+
+def item_of(entry: Entry | ShardError, url: str, salt: int, position: Position | None) -> Item:
+    if isinstance(entry, ShardError):
+        return Item(None, url, None, salt, position).fail(entry)
+    item = Item(entry.sample, url, entry.key, salt, position)
+    return item.fail(bad_sample(url, entry.key, "read", entry.problem)) if entry.problem else item
+
+
+def in_chunks(sized_items: Iterator[tuple[Item, int]]) -> Chunks:
+    chunk: Chunk = []
+    most, room = 1, _CHUNK_BYTES
+    for item, size in sized_items:
+        chunk.append(item)
+        room -= size
+        if room < 0 or len(chunk) >= most or item.boundary:
+            yield chunk
+            chunk, most, room = [], min(2 * most, CHUNK_ITEMS), _CHUNK_BYTES
+    if chunk:
+        yield chunk
+
+
+class Opener:
+    """Opens shards in turn, a few before they are needed, and closes whatever is left."""
+
+    def __init__(self, works: Iterator[Work], start: Callable[[Work], OpenShard]) -> None:
+        self._works, self._start = works, start
+        self._ready: deque[tuple[Work, OpenShard]] = deque()
+        self._open: set[OpenShard] = set()
+
+    def prepare(self, count: int) -> bool:
+        """Has up to `count` shards started. False if none is left."""
+        while len(self._ready) < count and (work := next(self._works, None)) is not None:
+            self._ready.append((work, shard := self._start(work)))
+            self._open.add(shard)
+        return bool(self._ready)
+
+    def take(self, ahead: int) -> tuple[Work, OpenShard]:
+        self.prepare(ahead + 1)
+        return self._ready.popleft()
+
+    def release(self, shard: OpenShard) -> None:
+        shard.close()
+        self._open.discard(shard)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().close()
+
+
+class _Lane:
+    """An open shard and its next entry."""
+
+    __slots__ = ("account", "head", "order", "shard")
+
+    def __init__(self, work: Work, shard: OpenShard, order: int) -> None:
+        self.account, self.shard, self.order = Account(work), shard, order
+        self.head: Any = shard.next()
+
+    def tick(self) -> int:
+        if isinstance(self.head, ShardError):
+            return _AT_ONCE
+        account = self.account
+        number: int = self.head.number
+        return account.base + (account.work.kept_before(number) if account.work.shares else number)
+
+
+class Window:
+    def __init__(
+        self, opener: Opener, state: dict[str, Any], size: int, lanes: int, salt: int, seed: int
+    ) -> None:
+        self._opener, self._state, self._size, self._width = opener, state, size, lanes
+        self._salt, self._seed = salt, seed
+        self._ledger = Ledger(state)
+        self._lanes: list[tuple[int, int, _Lane]] = []
+        self._held: list[tuple[int, int, Entry, _Lane]] = []
+        self._opened = 0
+
+    def __iter__(self) -> Generator[tuple[Item, int], None, None]:
+        self._opener.prepare(max(self._width, len(self._state["open"])))
+        for saved in self._state["open"]:
+            self._reopen(saved)
+        lanes, held, ledger, opener = self._lanes, self._held, self._ledger, self._opener
+        size, width, salt, record = self._size, self._width, self._salt, ledger.events.append
+        step, clock = self._state["step"], self._state["clock"]
+        while True:
+            while len(held) < size:
+                while len(lanes) < width and opener.prepare(1):
+                    self._open(clock)
+                if not lanes:
+                    break
+                tick, _, lane = heapq.heappop(lanes)
+                if tick == _AT_ONCE:
+                    step += 1
+                    record((BROKE, lane.account, 0, clock))
+                    opener.release(lane.shard)
+                    yield item_of(lane.head, lane.shard.url, salt, Mark(ledger, step)), 0
+                    continue
+                clock = max(clock, tick)
+                self._hold(lane, tick)
+                self._queue(lane)
+            if not held:
+                return
+            index = 0
+            if size > 1:
+                # Leaning to old samples bounds their stay to three windows, and so what a resume
+                # must pass over. Once all is read the draw is even.
+                draw = uniform(self._seed, step)
+                reading = lanes or opener.prepare(1)
+                index = int(len(held) * (draw * math.sqrt(draw) if reading else draw))
+            _, _, entry, lane = held.pop(index)
+            step += 1
+            record((RELEASED, lane.account, entry.number, clock))
+            yield item_of(entry, lane.shard.url, salt, Mark(ledger, step)), entry.size
+
+    def _begin(self) -> _Lane:
+        self._opened += 1
+        lane = _Lane(*self._opener.take(ahead=min(self._width, 4)), self._opened)
+        self._ledger.events.append((OPENED, lane.account, 0, None))
+        return lane
+
+    def _open(self, clock: int) -> None:
+        lane = self._begin()
+        if isinstance(lane.head, Entry):
+            lane.account.base = clock - lane.tick()
+        self._queue(lane)
+
+    def _reopen(self, saved: dict[str, Any]) -> None:
+        lane = self._begin()
+        lane.account.base = saved["base"]
+        for _ in range(saved["held"]):
+            if not isinstance(lane.head, Entry):
+                changed = "it has fewer samples than when the state was saved"
+                lane.head = lane.head or broken_shard(lane.shard.url, changed)
+                break
+            self._hold(lane, lane.tick())
+        else:
+            if saved["ended"]:
+                lane.head = None
+        self._queue(lane)
+
+    def _hold(self, lane: _Lane, tick: int) -> None:
+        entry = lane.head
+        self._ledger.events.append((READ, lane.account, entry.number, entry.cursor))
+        insort(self._held, (tick, lane.order, entry, lane))
+        lane.head = lane.shard.next()
+
+    def _queue(self, lane: _Lane) -> None:
+        if lane.head is None:
+            self._ledger.events.append((ENDED, lane.account, 0, None))
+            self._opener.release(lane.shard)
+        else:
+            heapq.heappush(self._lanes, (lane.tick(), lane.order, lane))

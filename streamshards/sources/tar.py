@@ -1,0 +1,228 @@
+"""A streaming tar reader that tells a whole archive from a cut or damaged one."""
+
+from collections.abc import Iterator
+from zlib import adler32
+
+from ..errors import BadData
+from ..limits import Limits
+from ..transport.connection import BLOCK
+from ..transport.streams import LocalStream, Stream
+from .compression import decompress
+
+_ZEROS = bytes(512)
+_SMALL_READ = 2048
+_FILE = frozenset(b"0\x007")
+_NO_DATA = frozenset(b"123456")
+_NO_MEMBER = frozenset(b"3456DVAEIN")
+_EXTENSION = frozenset(b"xXgLK")
+_SPARSE = "it is a sparse file; make the shard without --sparse"
+_UNREADABLE = {
+    ord("1"): "it is a hard link; make the shard with tar --hard-dereference",
+    ord("2"): "it is a symbolic link; make the shard with tar --dereference",
+    ord("S"): _SPARSE,
+    ord("M"): "it continues a file of another volume",
+}
+# tar pads to a record: 10 KiB unless told otherwise. More zeros than these are a hole.
+_LONGEST_GAP, _LONGEST_PADDING = 10240 + 512, 2 << 20
+
+
+class TarReader:
+    """Iterate for `(name, offset, problem)`; call `payload()` for the members wanted.
+
+    `offset` is where a new reader may start to find this member. In a compressed archive there
+    is no such place but 0. `problem` says why a member has no bytes to give.
+    """
+
+    def __init__(self, stream: Stream, limits: Limits, offset: int = 0) -> None:
+        self._stream, self._limits = stream, limits
+        self._buffer, self._at, self._base = b"", 0, offset
+        self._block = _SMALL_READ
+        self._size = self._unread = 0
+        self.compressed = False
+
+    def __iter__(self) -> Iterator[tuple[str, int, str | None]]:
+        if self._base == 0:
+            self._recognise()
+        extended: dict[bytes, bytes] = {}
+        start = self._base + self._at
+        largest = self._limits.member_bytes
+        while True:
+            header = self._take(512)
+            try:
+                # Adler-32's low half is 1 + the sum of the bytes, and far quicker than sum().
+                stated = header[148:156]
+                sound = (adler32(header) & 65535) - (adler32(stated) & 65535) + 256 == int(
+                    stated[:6], 8
+                )
+                size = int(header[124:136].rstrip(b"\0"), 8)
+            except ValueError:
+                sound = False
+            if not sound or size < 0:
+                if header == _ZEROS and not extended:
+                    if not self._another_archive_follows():
+                        return
+                    start = self._base + self._at
+                    continue
+                size = self._check_unusual(header)
+            kind = header[156]
+            if kind in _EXTENSION:
+                self._extend(extended, kind, size)
+                continue
+            name = header[:100].partition(b"\0")[0]
+            if header[345] and header[257:263] == b"ustar\0":
+                name = header[345:500].partition(b"\0")[0] + b"/" + name
+            problem = None
+            if extended or kind not in _FILE:
+                name, size, problem = self._amend(extended, header, name, size)
+                extended = {}
+            if size > largest:
+                problem = self._limits.refusal("member_bytes", f"it has {size:,} bytes")
+            self._size, self._unread = size, size + 511 & -512
+            if kind not in _NO_MEMBER and name[-1:] != b"/":
+                yield name.decode("utf-8", "surrogateescape"), start, problem
+            if self._unread:
+                self._skip(self._unread)
+            start = self._base + self._at
+
+    def payload(self) -> bytes:
+        at = self._at
+        end = at + self._unread
+        if end <= len(self._buffer):
+            self._at, self._unread = end, 0
+            return self._buffer[at : at + self._size]
+        self._unread -= self._size
+        return self._take(self._size)
+
+    def _take(self, count: int) -> bytes:
+        at = self._at
+        if at + count <= len(self._buffer):
+            self._at = at + count
+            return self._buffer[at : at + count]
+        parts = [memoryview(self._buffer)[at:]]
+        count -= len(parts[0])
+        while count:
+            if not self._refill(count):
+                raise self._cut()
+            self._at = min(count, len(self._buffer))
+            parts.append(memoryview(self._buffer)[: self._at])
+            count -= self._at
+        return b"".join(parts)
+
+    def _skip(self, count: int) -> None:
+        count -= len(self._buffer) - self._at
+        if count > 0 and isinstance(self._stream, LocalStream) and self._stream.seekable:
+            self._stream.skip(count)
+            self._base += len(self._buffer) + count
+            self._buffer, self._at = b"", 0
+            self._block = _SMALL_READ if count > 512 else self._block
+            return
+        while count > 0:
+            if not self._refill(0):
+                raise self._cut()
+            count -= len(self._buffer)
+        self._at = len(self._buffer) + count
+
+    def _refill(self, wanted: int) -> bool:
+        # Reads grow while payloads are wanted, and shrink to headers while they are skipped.
+        self._base += len(self._buffer)
+        self._buffer = self._stream.read(min(wanted + self._block, 16 * BLOCK))
+        self._at = 0
+        self._block = min(2 * self._block, BLOCK)
+        return bool(self._buffer)
+
+    def _peek(self, count: int) -> bytes:
+        while len(self._buffer) - self._at < count and (block := self._stream.read(self._block)):
+            self._buffer += block
+        return self._buffer[self._at : self._at + count]
+
+    def _cut(self) -> BadData:
+        return BadData(f"the shard is cut short: it ends at byte {self._base:,} with no end marker")
+
+    def _recognise(self) -> None:
+        start = self._peek(512)
+        if not _is_header(start) and (
+            inner := decompress(self._buffer, self._stream, self._limits)
+        ):
+            self._stream, self._buffer, self.compressed = inner, b"", True
+            start = self._peek(512)
+        if not start:
+            raise BadData("the shard is empty (0 bytes)")
+        if start != _ZEROS and not _is_header(start):
+            raise BadData(f"it is no tar, or cut or damaged at its start: it begins {start[:40]!r}")
+
+    def _check_unusual(self, header: bytes) -> int:
+        """The size from a header that failed the quick test."""
+        size = _number(header[124:136])
+        if size is None or not _is_header(header):
+            raise BadData(f"the tar header at byte {self._base + self._at - 512:,} is damaged")
+        return size
+
+    def _extend(self, extended: dict[bytes, bytes], kind: int, size: int) -> None:
+        if size > self._limits.header_bytes:
+            raise BadData(self._limits.refusal("header_bytes", f"a header has {size:,} bytes"))
+        data = self._take(size + 511 & -512)[:size]
+        if kind == ord("L"):
+            extended[b"path"] = data.partition(b"\0")[0]
+        elif kind in b"xX":
+            extended.update(_pax_records(data))
+
+    def _amend(
+        self, extended: dict[bytes, bytes], header: bytes, name: bytes, size: int
+    ) -> tuple[bytes, int, str | None]:
+        kind = header[156]
+        name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
+        if stated := extended.get(b"size"):
+            if not stated.isdigit() or len(stated) > 19:
+                raise BadData(f"a PAX header is damaged: it gives the size {stated[:40]!r}")
+            size = int(stated)
+        more_sparse_map = kind == ord("S") and header[482]
+        while more_sparse_map:
+            more_sparse_map = self._take(512)[504]
+        problem = _SPARSE if b"GNU.sparse" in extended else _UNREADABLE.get(kind)
+        return name, 0 if kind in _NO_DATA else size, problem
+
+    def _another_archive_follows(self) -> bool:
+        """Reads past an end marker, so that a command or a checksum can still object."""
+        marker = self._base + self._at - 512
+        gap = 512
+        while (block := self._peek(512)) == _ZEROS and gap <= _LONGEST_PADDING:
+            self._take(512)
+            gap += 512
+        if len(block) < 512 and not any(block):
+            return False
+        if 1024 <= gap <= _LONGEST_GAP and _is_header(block):
+            return True
+        raise BadData(
+            f"the shard is damaged or incomplete: it goes on after the zeros at byte {marker:,}"
+        )
+
+
+def _number(field: bytes) -> int | None:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    digits = field.partition(b"\0")[0].strip() or b"0"
+    return None if digits.strip(b"01234567") else int(digits, 8)
+
+
+def _is_header(block: bytes) -> bool:
+    if len(block) < 512:
+        return False
+    rest = block[:148] + block[156:]
+    unsigned = sum(rest) + 256
+    signed = unsigned - 256 * sum(byte > 127 for byte in rest)  # as some old tars add
+    return _number(block[148:156]) in (unsigned, signed)
+
+
+def _pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    at = 0
+    while at < len(data) and data[at]:
+        digits = data[at : at + 12].partition(b" ")[0]
+        end = at + int(digits) if digits.isdigit() else at
+        key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
+        if not equals or end > len(data) or not value.endswith(b"\n"):
+            raise BadData("a PAX header is damaged")
+        if key.startswith(b"GNU.sparse."):
+            yield b"GNU.sparse", b""
+        if key in (b"path", b"size", b"GNU.sparse.name"):
+            yield key, value[:-1]
+        at = end

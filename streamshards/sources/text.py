@@ -1,0 +1,63 @@
+"""Text and JSON as people save them."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+from ..errors import BadData
+from ..limits import Limits
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_ANY_MARK = tuple(mark for mark, _ in _MARKS)
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+# Lenient about raw tabs and line breaks in strings, which scrapers leave there.
+DECODER = json.JSONDecoder(strict=False)
+
+
+def encoding_of(start: bytes) -> str:
+    if start.startswith(_ANY_MARK):
+        return next(encoding for mark, encoding in _MARKS if start.startswith(mark))
+    return "utf-8"
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or what a byte-order mark says. Anything else is refused, not guessed."""
+    try:
+        text = data.decode(encoding_of(data), "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise BadData(f"the text is not {error.encoding.upper()} (byte {error.start})") from None
+    if "\0" in text and "\0" in text.rstrip("\0"):
+        raise BadData("the text holds NUL bytes: it is binary, or UTF-16 with no byte-order mark")
+    return text.rstrip("\0")
+
+
+def mend_surrogates(text: str) -> str:
+    """Replaces halves of surrogate pairs, which no tokenizer accepts, by U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def check_depth(text: str, limits: Limits) -> None:
+    if text.count("[") + text.count("{") > limits.json_depth:
+        depth = 0
+        for token in _STRING_OR_BRACKET.finditer(text):
+            depth += (token[0] in "[{") - (token[0] in "]}")
+            if depth > limits.json_depth:
+                raise BadData(limits.refusal("json_depth", "the JSON is nested deeply"))
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    text = decode_text(data)
+    check_depth(text, limits)
+    try:
+        return DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise BadData(f"the JSON is not valid ({error})") from None
