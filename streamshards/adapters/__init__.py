@@ -1,0 +1,1 @@
+"""Loaders for training frameworks. Each module imports its framework."""

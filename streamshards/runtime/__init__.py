@@ -1,0 +1,1 @@
+"""Running a recipe: threads, processes, devices and ranks."""

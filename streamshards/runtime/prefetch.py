@@ -1,0 +1,74 @@
+"""The items of a node, prefetched and ready for the consumer's CUDA stream."""
+
+import atexit
+import os
+import time
+import weakref
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..concurrency import Background, Scope
+from ..items import Chunk, State
+from ..order.node import Context, Node, opened
+from .devices import hand_over
+from .stats import Stats
+from .threads import keep_torch_to_this_thread
+
+_running: weakref.WeakSet["Prefetch"] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_running.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is inside torch when Python ends would abort the process."""
+    for prefetch in list(_running):
+        prefetch.close()
+
+
+class Prefetch:
+    """With a `depth` of 0 the last stages run in the caller's thread, on the caller's stream."""
+
+    def __init__(
+        self, node: Node, context: Context, state: State, depth: int, copies: Any, stats: Stats
+    ) -> None:
+        self._scope, self._copies, self._stats = Scope(), copies, stats
+        self._owner = os.getpid()
+
+        def produce(scope: Scope) -> Generator[tuple[Chunk, Any], None, None]:
+            if depth:
+                keep_torch_to_this_thread()
+                if copies is not None:
+                    torch.cuda.set_device(copies.device)
+                    torch.cuda.set_stream(copies)
+            with opened(node, replace(context, scope=scope), state) as chunks:
+                for chunk in filter(None, chunks):
+                    yield chunk, copies.record_event() if depth and copies is not None else None
+                    del chunk
+
+        def blocked(seconds: float) -> None:
+            stats.stages[-1].blocked += seconds
+
+        self._chunks: Any = (
+            Background(produce, depth, self._scope, "prefetch", blocked)
+            if depth
+            else produce(self._scope)
+        )
+        _running.add(self)
+
+    def next_chunk(self) -> Chunk | None:
+        start = time.perf_counter()
+        chunk, ready = next(self._chunks, (None, None))
+        self._stats.consumer_wait += time.perf_counter() - start
+        if chunk and ready is not None:
+            hand_over(chunk, ready, self._copies.device)
+        return chunk
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:  # a forked child must not stop its parent's commands
+            self._scope.cancel()
+            if not getattr(self._chunks, "gi_running", False):
+                self._chunks.close()
+            _running.discard(self)

@@ -1,0 +1,70 @@
+"""Neighbouring per-item stages, fused into one function of a chunk."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from ..items import Chunk
+from ..stages.base import ItemStage, Place
+from ..stages.batch import Collate
+from ..stages.image import DecodeImage
+from .stats import StageStats
+
+Timings: TypeAlias = list[tuple[int, float]]  # items and seconds, for each stage
+
+
+@dataclass
+class Segment:
+    """`batched` tells whether it is given batches, or the groups that they are made of."""
+
+    batched: bool
+    on_device: bool
+    devices: Mapping[str, torch.device]
+    stages: list[tuple[ItemStage, int, StageStats]] = field(default_factory=list)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(stage.runs_user_code for stage, _, _ in self.stages)
+
+    @property
+    def only_stacks(self) -> bool:
+        return not self.runs_user_code and all(
+            isinstance(stage, Collate) or stage.target for stage, _, _ in self.stages
+        )
+
+    @property
+    def decodes_on_device(self) -> bool:
+        return self.on_device and isinstance(self.stages[0][0], DecodeImage)
+
+    def run(self, chunk: Chunk, seed_globals: bool = False) -> Timings:
+        timings = []
+        for stage, number, _ in self.stages:
+            chunk = [item for item in chunk if item.value is not None]
+            start = time.perf_counter()
+            if chunk:
+                stage.run(chunk, Place(number, self.batched, self.devices, seed_globals))
+            timings.append((len(chunk), time.perf_counter() - start))
+        return timings
+
+    def record(self, timings: Timings) -> None:
+        for (_, _, stats), (items, seconds) in zip(self.stages, timings):
+            stats.items += items
+            stats.seconds += seconds
+
+
+@contextlib.contextmanager
+def borrowed_global_rngs() -> Iterator[None]:
+    """Gives the caller's generators back as they were."""
+    python, numpy, torch_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(torch_cpu)

@@ -1,0 +1,117 @@
+"""The pool of threads, and how many there should be."""
+
+import contextlib
+import functools
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import threadpoolctl
+import torch
+
+from ..concurrency import Scope
+
+_PATIENCE = 2.0
+
+
+def share_of_cores() -> int:
+    """The cores that the process may use, divided among the ranks of this machine."""
+    everything = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else everything
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
+    # A launcher that binds each rank to cores has divided them already.
+    if not neighbours and allowed == everything and torch.distributed.is_initialized():
+        neighbours = min(
+            torch.distributed.get_world_size(), torch.cuda.device_count() or everything
+        )
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        allowed = min(allowed, math.ceil(int(quota) / int(period)))
+    return max(1, allowed // max(1, neighbours))
+
+
+@functools.cache
+def _openmp() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+def keep_torch_to_this_thread() -> None:
+    # torch.set_num_threads would reach later threads too. torch sets up a thread's OpenMP on
+    # first use, so that must come before the limit.
+    torch.get_num_threads()
+    _openmp().limit(limits=1)
+
+
+class Task:
+    def __init__(self, work: Callable[[], Any], scope: Scope) -> None:
+        self._work, self._scope = work, scope
+        self._done = threading.Event()
+        self._result: Any = None
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        try:
+            self._scope.check()
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def result(self, scope: Scope) -> Any:
+        if not self._done.is_set():
+            with scope.waking(self._done.set):
+                self._done.wait()
+        scope.check()
+        if self._error:
+            raise self._error
+        return self._result
+
+
+class ThreadPool:
+    """Has threads only while someone holds it, so an idle loader has none."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = 0
+        self._lock = threading.Lock()
+        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[Callable[[Task], None]]:
+        with self._lock:
+            if not self._holders:
+                self._tasks = queue.SimpleQueue()
+                self._threads = [
+                    threading.Thread(
+                        target=_work, args=(self._tasks,), name="streamshards-worker", daemon=True
+                    )
+                    for _ in range(self.size)
+                ]
+                for thread in self._threads:
+                    thread.start()
+            self._holders += 1
+        try:
+            yield self._tasks.put
+        finally:
+            with self._lock:
+                self._holders -= 1
+                ending = [] if self._holders else self._threads
+                for _ in ending:
+                    self._tasks.put(None)
+            deadline = time.monotonic() + _PATIENCE
+            for thread in ending:
+                if thread is not threading.current_thread():
+                    thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _work(tasks: queue.SimpleQueue[Task | None]) -> None:
+    keep_torch_to_this_thread()
+    while task := tasks.get():
+        task.run()
+        del task

@@ -1,0 +1,1 @@
+"""What happens to samples and batches, one file a stage."""

@@ -1,0 +1,135 @@
+"""What a stage is: frozen settings, and for most a function from chunk to chunk."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import BadData, ConfigError, DataError, bad_sample, describe
+from ..items import Chunk, Item
+from ..seeds import stable_hash
+from ..sources.names import Need, kind_of
+from ..transport.urls import stem
+
+_stem = lru_cache(256)(stem)
+
+
+class Place(NamedTuple):
+    """Where in a running pipeline a stage stands."""
+
+    number: int
+    batched: bool
+    devices: Mapping[str, torch.device]
+    seed_globals: bool
+
+    def seed(self, item: Item) -> int:
+        # The stem and not the URL, so that a mirror or a pipe of the same shard gives the same.
+        return stable_hash(item.salt, _stem(item.url), item.key, self.number)
+
+
+@dataclass(frozen=True, repr=False)
+class Stage:
+    name: ClassVar[str]
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{field.name}={_show(value)}"
+            for field in dataclasses.fields(self)
+            if field.repr and (value := getattr(self, field.name)) != field.default
+        ]
+        return f"{self.name}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, repr=False)
+class ItemStage(Stage):
+    """Works on each item alone, so that chunks can run in any thread or process."""
+
+    def apply(self, value: Any, item: Item, place: Place) -> Any:
+        """The new value, or None to drop it. A dict may be changed in place."""
+        raise NotImplementedError
+
+    def run(self, items: Chunk, place: Place) -> None:
+        """`items` all have values."""
+        seed_globals = place.seed_globals and self.runs_user_code
+        for item in items:
+            if seed_globals:
+                _seed_globals(place.seed(item))
+            try:
+                item.value = self.apply(item.value, item, place)
+            except Exception as error:
+                self.blame(item, error, place)
+
+    def blame(self, item: Item, error: Exception, place: Place) -> None:
+        reason = f"line {item.line}: {describe(error)}" if item.line else describe(error)
+        if place.batched or isinstance(error, ConfigError | MemoryError | torch.OutOfMemoryError):
+            remedy = "No single sample is at fault, so on_error does not skip this."
+            if place.batched:
+                remedy = f"The key is the first of the batch. {remedy}"
+            failure = DataError(item.url, item.key, self.name, reason, remedy)
+        else:
+            failure = bad_sample(item.url, item.key, self.name, reason)
+        item.fail(failure, None if isinstance(error, BadData) else error)
+
+    @property
+    def drops(self) -> bool:
+        return False
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    @property
+    def target(self) -> str | None:
+        """The device on which it leaves its results."""
+        return None
+
+    def needs(self) -> tuple[Need, ...]:
+        """The members that it looks for."""
+        return ()
+
+    def makes(self) -> tuple[str, ...] | None:
+        """The fields that it adds. None if they are not known."""
+        return ()
+
+    def files_read(self, item: Item) -> list[str]:
+        """The files on which its result depends, beside the sample itself."""
+        return []
+
+    def settings(self) -> str:
+        """Differs if the results may differ, but for the bodies of users' functions."""
+        return repr(self)
+
+
+def fields_of(sample: Mapping[str, Any], kinds: tuple[str, ...]) -> list[str]:
+    return [
+        field for field in sample if field in kinds or ("." in field and kind_of(field) in kinds)
+    ]
+
+
+def missing(what: str, sample: Mapping[str, Any]) -> BadData:
+    fields = ", ".join(repr(field) for field in sample if not str(field).startswith("__"))
+    return BadData(f"the sample has no {what}, only {fields or 'its key'}")
+
+
+def _show(value: Any) -> str:
+    if callable(value):
+        # An address would make the text differ from run to run.
+        text = getattr(value, "__qualname__", None) or " ".join(repr(value).split())
+        return re.sub(" at 0x[0-9a-f]+", "", text)
+    return repr(value)
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)

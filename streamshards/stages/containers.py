@@ -1,0 +1,38 @@
+"""Reaches the tensors inside nested containers."""
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+
+def is_tensordict(value: Any) -> bool:
+    module = sys.modules.get("tensordict")
+    return module is not None and isinstance(value, module.TensorDictBase)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of the containers with each tensor changed."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if is_tensordict(value):
+        return value.apply(change, device=None)
+    if isinstance(value, Mapping):
+        changed = {name: map_tensors(inner, change) for name, inner in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return changed
+        value = copy.copy(value)
+        value.update(changed)
+    elif isinstance(value, list | tuple):
+        parts = [map_tensors(inner, change) for inner in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, map_tensors(getattr(value, field.name), change))
+    return value

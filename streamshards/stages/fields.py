@@ -1,0 +1,60 @@
+"""Renaming and picking fields. As in webdataset, `"jpg;png"` means the first that is there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..items import Item
+from ..sources.names import Need
+from .base import ItemStage, Place, missing
+
+_ALWAYS_KEPT = ("__key__", "__url__", "__valid__")
+
+
+def _find(sample: dict[str, Any], choices: str) -> str:
+    for field in choices.split(";"):
+        if field in sample:
+            return field
+    raise missing(f"field {choices!r}", sample)
+
+
+def _needs(all_choices: Any) -> tuple[Need, ...]:
+    return tuple(Need(tuple(each.split(";"))) for each in all_choices if each not in _ALWAYS_KEPT)
+
+
+@dataclass(frozen=True, repr=False)
+class Rename(ItemStage):
+    name = "rename"
+    names: dict[str, str]
+
+    def apply(self, value: Any, item: Item, place: Place) -> Any:
+        found = {new: _find(value, old) for new, old in self.names.items()}
+        gone = set(found.values()).difference(_ALWAYS_KEPT)
+        kept = {field: content for field, content in value.items() if field not in gone}
+        return kept | {new: value[old] for new, old in found.items()}
+
+    def needs(self) -> tuple[Need, ...]:
+        return _needs(self.names.values())
+
+    def makes(self) -> tuple[str, ...]:
+        return tuple(self.names)
+
+
+@dataclass(frozen=True, repr=False)
+class Keep(ItemStage):
+    name = "keep"
+    fields: tuple[str, ...]
+
+    def apply(self, value: Any, item: Item, place: Place) -> Any:
+        return {field: value[field] for field in _ALWAYS_KEPT + self.fields if field in value}
+
+
+@dataclass(frozen=True, repr=False)
+class ToTuple(ItemStage):
+    name = "to_tuple"
+    fields: tuple[str, ...]
+
+    def apply(self, value: Any, item: Item, place: Place) -> Any:
+        return tuple(value[_find(value, choices)] for choices in self.fields)
+
+    def needs(self) -> tuple[Need, ...]:
+        return _needs(self.fields)

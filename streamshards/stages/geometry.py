@@ -1,0 +1,111 @@
+"""Which part of a picture is kept, and at what size."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+from ..errors import ConfigError, check_int
+from ..seeds import uniform
+
+Size: TypeAlias = int | tuple[int, int]
+Span: TypeAlias = tuple[int, int]  # start and length
+_CROP_TRIES = 10
+
+
+class Axis(NamedTuple):
+    """`region` of the source is resized to `resized` pixels, of which `window` is kept."""
+
+    region: Span
+    resized: int
+    window: Span
+
+    def mirrored(self, length: int) -> "Axis":
+        (start, size), (first, kept) = self.region, self.window
+        return Axis(
+            (length - start - size, size), self.resized, (self.resized - first - kept, kept)
+        )
+
+
+class Cut(NamedTuple):
+    rows: Axis
+    columns: Axis
+
+
+class Turn(NamedTuple):
+    """From stored to upright: first the transposition, then the flips."""
+
+    transpose: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+
+UPRIGHT = Turn()
+EXIF_TURNS = {
+    2: Turn(False, False, True),
+    3: Turn(False, True, True),
+    4: Turn(False, True, False),
+    5: Turn(True, False, False),
+    6: Turn(True, False, True),
+    7: Turn(True, True, True),
+    8: Turn(True, True, False),
+}
+
+
+def check_size(size: Any) -> Size:
+    if not isinstance(size, tuple | list):
+        return check_int("size", size)
+    if len(size) != 2:
+        raise ConfigError(f"size must be n or (height, width), not {size!r}")
+    return check_int("the height", size[0]), check_int("the width", size[1])
+
+
+def as_pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def center(height: int, width: int, out: tuple[int, int]) -> Cut:
+    """Covers `out` and keeps the middle, rounding as torchvision's Resize and CenterCrop do."""
+    if out[0] * width >= out[1] * height:
+        resized = out[0], out[0] * width // height
+    else:
+        resized = out[1] * height // width, out[1]
+    return Cut(
+        Axis((0, height), resized[0], (round((resized[0] - out[0]) / 2), out[0])),
+        Axis((0, width), resized[1], (round((resized[1] - out[1]) / 2), out[1])),
+    )
+
+
+def inside(height: int, width: int, out: tuple[int, int], enlarge: bool) -> Cut:
+    scale = min(out[0] / height, out[1] / width, math.inf if enlarge else 1)
+    rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
+    return Cut(Axis((0, height), rows, (0, rows)), Axis((0, width), columns, (0, columns)))
+
+
+def random_region(
+    height: int,
+    width: int,
+    out: tuple[int, int],
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    seed: int,
+) -> Cut:
+    """A share `scale` of the area, with a width over height in `ratio`."""
+    for attempt in range(1, _CROP_TRIES + 1):
+        area = height * width * (scale[0] + uniform(seed, 2 * attempt) * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(seed, 2 * attempt + 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top = int(uniform(seed, 100) * (height - rows + 1))
+            left = int(uniform(seed, 101) * (width - columns + 1))
+            break
+    else:
+        rows = max(1, min(height, round(width / ratio[0])))
+        columns = max(1, min(width, round(height * ratio[1])))
+        top, left = (height - rows) // 2, (width - columns) // 2
+    return Cut(Axis((top, rows), out[0], (0, out[0])), Axis((left, columns), out[1], (0, out[1])))
+
+
+def as_stored(cut: Cut, height: int, width: int, turn: Turn) -> Cut:
+    """Moves a cut of the upright picture onto the stored one, so that only the result is turned."""
+    rows = cut.rows.mirrored(height) if turn.flip_rows else cut.rows
+    columns = cut.columns.mirrored(width) if turn.flip_columns else cut.columns
+    return Cut(columns, rows) if turn.transpose else Cut(rows, columns)
