@@ -21,6 +21,9 @@ from .stages.batch import Batch
 from .transport.cache import ShardCache
 from .transport.listing import Spec, list_shards
 from .transport.opening import Transport
+from .transport.urls import ShardUrl
+
+__all__ = ["ShardUrl", "Spec", "list_shards", "manifest", "mix", "samples", "shards"]
 
 
 def shards(

@@ -43,7 +43,9 @@ class IndexedNode(Node):
         if self._presplit:
             raise fixed_layout("a source with presplit=True")
         size = len(self._source)
-        earlier = next((state["resized"] for state in states if isinstance(state, dict)), [])
+        earlier: list[Any] = next(
+            (state["resized"] for state in states if isinstance(state, dict)), []
+        )
         done = [size if state == FINISHED else state["done"] if state else 0 for state in states]
         return {"done": 0, "resized": [*earlier, done]}
 

@@ -10,11 +10,12 @@ from dataclasses import replace
 import torch
 
 from ..concurrency import Background, Scope
+from ..generators import borrowed_globals
 from ..items import Chunk, State
 from ..order.node import CHUNK_ITEMS, Chunks, Context, Node, Wrapper, opened, unknown_length
 from .devices import resolve_device
 from .processes import SLOTS_A_CHILD, Children
-from .segment import Segment, Timings, borrowed_global_rngs
+from .segment import Segment, Timings
 from .stats import StageStats, Stats
 from .threads import Task, ThreadPool, keep_torch_to_this_thread
 
@@ -85,7 +86,7 @@ class SegmentNode(Wrapper):
         with opened(self.upstream, context, state) as chunks:
             for chunk in _merged(chunks) if segment.decodes_on_device else chunks:
                 for part in [chunk] if segment.on_device else self._parts(chunk):
-                    with borrowed_global_rngs() if seed_globals else contextlib.nullcontext():
+                    with borrowed_globals() if seed_globals else contextlib.nullcontext():
                         self._record(segment.run(part, seed_globals))
                     yield part
 

@@ -1,13 +1,10 @@
 """Neighbouring per-item stages, fused into one function of a chunk."""
 
-import contextlib
-import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-import numpy as np
 import torch
 
 from ..items import Chunk
@@ -56,15 +53,3 @@ class Segment:
         for (_, _, stats), (items, seconds) in zip(self.stages, timings):
             stats.items += items
             stats.seconds += seconds
-
-
-@contextlib.contextmanager
-def borrowed_global_rngs() -> Iterator[None]:
-    """Gives the caller's generators back as they were."""
-    python, numpy, torch_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(torch_cpu)

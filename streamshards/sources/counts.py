@@ -70,18 +70,22 @@ class Counts:
         return None
 
     def _read(self, url: str) -> dict[str, Any]:
+        return read_object(url, self._transport)
+
+
+def read_object(url: str, transport: Transport) -> dict[str, Any]:
+    try:
+        stream = transport.open(url, 0, Scope())
         try:
-            stream = self._transport.open(url, 0, Scope())
-            try:
-                data = b"".join(iter(lambda: stream.read(BLOCK), b""))
-            finally:
-                stream.close()
-            content = parse_json(data, DEFAULT_LIMITS)
-            if not isinstance(content, dict):
-                raise BadData("it is not a JSON object")
-        except (BadData, OSError) as error:
-            raise ConfigError(mask(f"cannot read counts from {url}: {describe(error)}")) from None
-        return content
+            data = b"".join(iter(lambda: stream.read(BLOCK), b""))
+        finally:
+            stream.close()
+        content = parse_json(data, DEFAULT_LIMITS)
+        if not isinstance(content, dict):
+            raise BadData("it is not a JSON object")
+    except (BadData, OSError) as error:
+        raise ConfigError(mask(f"cannot read counts from {url}: {describe(error)}")) from None
+    return content
 
 
 def _table(counts: Mapping[str, Any], origin: str) -> dict[str, int]:

@@ -1,17 +1,16 @@
 """What a stage is: frozen settings, and for most a function from chunk to chunk."""
 
 import dataclasses
-import random
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
 from ..errors import BadData, ConfigError, DataError, bad_sample, describe
+from ..generators import seed_globals
 from ..items import Chunk, Item
 from ..seeds import stable_hash
 from ..sources.names import Need, kind_of
@@ -56,10 +55,10 @@ class ItemStage(Stage):
 
     def run(self, items: Chunk, place: Place) -> None:
         """`items` all have values."""
-        seed_globals = place.seed_globals and self.runs_user_code
+        seeding = place.seed_globals and self.runs_user_code
         for item in items:
-            if seed_globals:
-                _seed_globals(place.seed(item))
+            if seeding:
+                seed_globals(place.seed(item))
             try:
                 item.value = self.apply(item.value, item, place)
             except Exception as error:
@@ -127,9 +126,3 @@ def _show(value: Any) -> str:
         text = getattr(value, "__qualname__", None) or " ".join(repr(value).split())
         return re.sub(" at 0x[0-9a-f]+", "", text)
     return repr(value)
-
-
-def _seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)

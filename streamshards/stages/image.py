@@ -28,7 +28,7 @@ def colour_of(background: Any) -> tuple[int, int, int] | None:
         return None
     try:
         colour = ImageColor.getrgb(background)[:3] if isinstance(background, str) else background
-        red, green, blue = bytes(colour) if len(colour) == 3 else ()
+        red, green, blue = bytes(tuple(colour))
     except (ValueError, TypeError):
         raise ConfigError(f"background must be a colour or None, not {background!r}") from None
     return red, green, blue

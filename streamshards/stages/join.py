@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import os
 import threading
 from collections import OrderedDict
@@ -40,7 +41,8 @@ class SideFiles:
         parts = [_parts(url) for url in dict.fromkeys(self._urls)]
         if len({each[-1] for each in parts}) == len(parts):
             return None
-        return len(os.path.commonprefix([each[:-1] for each in parts]))
+        columns = zip(*(each[:-1] for each in parts))
+        return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))
 
     def path(self, url: str) -> Path:
         """The longest end of the shard's path that the folder mirrors."""

@@ -44,6 +44,14 @@ def format_of(data: bytes) -> str | None:
     return None
 
 
+def open_header(data: bytes, file: io.BytesIO | None = None) -> Any:
+    name = format_of(data)
+    if name is None:
+        raise BadData(f"it is not a {', '.join(FORMATS)} picture: it begins {data[:24]!r}")
+    # Not Image.open, whose pixel limit is a global that the user's limits could not lift.
+    return Image.OPEN[name][0](file or io.BytesIO(data), "")
+
+
 def check_pixels(height: int, width: int, limits: Limits) -> None:
     if height * width > limits.pixels:
         raise BadData(limits.refusal("pixels", f"the picture has {width} x {height} pixels"))
@@ -53,12 +61,8 @@ def decode(
     data: bytes, exif: bool, background: tuple[int, int, int] | None, limits: Limits
 ) -> tuple[Image.Image, Turn]:
     """The first frame as RGB, as it is stored."""
-    name = format_of(data)
-    if name is None:
-        raise BadData(f"it is not a {', '.join(FORMATS)} picture: it begins {data[:24]!r}")
     file = _EndRaises(data)
-    # Not Image.open, whose pixel limit is a global that the user's limits could not lift.
-    image: Any = Image.OPEN[name][0](file, "")
+    image = open_header(data, file)
     check_pixels(image.height, image.width, limits)
     file.armed = ImageFile.LOAD_TRUNCATED_IMAGES
     image.load()

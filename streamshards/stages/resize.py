@@ -79,7 +79,7 @@ def turned_tensor(planes: torch.Tensor, turn: Turn) -> torch.Tensor:
 
 
 def _view(pixels: Any) -> Image.Image:
-    # CMYK is the mode with four channels and no alpha that Pillow and the resizer both use in place.
+    # CMYK has four channels and no alpha, and both Pillow and the resizer use it in place.
     image = Image.frombuffer("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK", 0, 1)
     image.readonly = 0
     return image

@@ -33,12 +33,15 @@ class AltText(ItemStage):
         return ("text",)
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
-        text = self._named(value, self.field) if self.field else self._usual(value)
+        text = self.text_of(value)
         if text is None and self.missing == "error":
             what = f"field {self.field!r}" if self.field else "alt-text"
             raise BadData(f'{missing(what, value)}; missing="empty" accepts that')
         value["text"] = mend_surrogates(text or "")
         return value
+
+    def text_of(self, sample: dict[str, Any]) -> str | None:
+        return self._named(sample, self.field) if self.field else self._usual(sample)
 
     def _usual(self, sample: dict[str, Any]) -> str | None:
         record = self._record(sample)

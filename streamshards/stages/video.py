@@ -67,7 +67,9 @@ class DecodeVideo(ItemStage):
         for at in range(0, len(wanted), _FRAMES_AT_ONCE):
             frames = decoder.get_frames_at(list(wanted[at : at + _FRAMES_AT_ONCE])).data
             if out:
-                frames = resize_tensor(frames, geometry.center(*frames.shape[-2:], out=out))
+                frames = resize_tensor(
+                    frames, geometry.center(frames.shape[2], frames.shape[3], out)
+                )
             parts.append(frames)
         value["video"] = torch.cat(parts).contiguous()
         return value

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from ..errors import ConfigError
 from ..limits import DEFAULT_LIMITS, Limits
@@ -106,7 +106,7 @@ def _expand_braces(pattern: str, limits: Limits) -> list[str]:
     if count <= limits.shards:
         try:
             urls = list(itertools.islice(braceexpand(pattern, escape=False), limits.shards + 1))
-        except UnbalancedBracesError:
+        except ValueError:
             raise ConfigError(
                 f"the braces in {mask(pattern)!r} do not match; write \\{{ or \\}} for a lone one"
             ) from None

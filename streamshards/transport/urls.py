@@ -27,6 +27,10 @@ class ShardUrl(str):
             return _SUFFIX.sub("", self[len(self.folder) :].lstrip("/"))
         return stem(self)
 
+    @property
+    def is_path(self) -> bool:
+        return not scheme_of(self)
+
 
 def scheme_of(url: str) -> str:
     """Empty for a plain path."""
