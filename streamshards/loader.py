@@ -199,12 +199,13 @@ class Loader:
         return iter(tqdm(values, f"epoch {self.epoch}", total, disable=self.rank > 0))
 
 
-def gather_states(loader: Loader) -> list[dict[str, Any]]:
+def gather_states(loader: Loader, state: dict[str, Any] | None = None) -> list[dict[str, Any]]:
     """The states of all ranks, for `load_state_dict` on any world size.
 
     This is a collective: every rank of the loader's group must call it, at the same step.
+    `state` is one that this rank took earlier, for loops that fetch ahead of what they train on.
     """
-    state, ranks = loader.state_dict(), loader._engine.ranks
+    state, ranks = state or loader.state_dict(), loader._engine.ranks
     if ranks.world_size == 1:
         return [state]
     if ranks.group is None:

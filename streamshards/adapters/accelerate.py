@@ -1,0 +1,31 @@
+"""A loader under Accelerate."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..loader import Loader, gather_states
+
+
+class Resumable:
+    """Puts all ranks' positions into `accelerator.save_state`, for a resume on any world size.
+
+        batches = Resumable(pipeline.loader(seed=0))
+        accelerator.register_for_checkpointing(batches)
+        for batch in batches: ...
+
+    The loader has split the data already. This is no DataLoader, so `accelerator.prepare` leaves
+    it alone; one around `pipeline.dataset()` would be split again, or read on rank 0 only.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A collective: every rank must call it, as `save_state` does."""
+        return {"ranks": gather_states(self.loader)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loader.load_state_dict(state["ranks"])

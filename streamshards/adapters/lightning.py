@@ -1,0 +1,79 @@
+"""A loader under Lightning."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+
+from ..loader import Loader, gather_states
+from ..pipeline import Pipeline
+
+
+class Feed(lightning.Callback):
+    """Both the training data and the callback that checkpoints it. Takes `loader`'s arguments.
+
+        feed = Feed(pipeline, seed=0)
+        lightning.Trainer(callbacks=[feed]).fit(model, feed)
+
+    Lightning reads a batch ahead and stores only rank 0's state. This saves the position of the
+    last batch that was trained on, for all ranks, so the job resumes on any world size.
+    """
+
+    def __init__(self, pipeline: Pipeline, **loader_options: Any) -> None:
+        self._pipeline, self._options = pipeline, loader_options
+        self._loader: Loader | None = None
+        self._fetched: deque[dict[str, Any]] = deque()
+        self._trained: dict[str, Any] | None = None
+        self._restored: list[dict[str, Any]] | None = None
+
+    @property
+    def loader(self) -> Loader:
+        """Made at first use, in the process that trains."""
+        if self._loader is None:
+            self._loader = self._pipeline.loader(**self._options)
+        return self._loader
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loader": None}
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._restored is not None:
+            self.loader.load_state_dict(self._restored)
+        self._fetched.clear()
+        self._trained = self.loader.state_dict()
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        for batch in self.loader:
+            self._fetched.append(self.loader.state_dict())
+            yield batch
+        # Lightning knows by now that the last batch ends the epoch, and resumes in the next one.
+        if self._fetched:
+            self._fetched[-1] = self.loader.state_dict()
+        else:
+            self._trained = self.loader.state_dict()
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._trained, self._restored = self._fetched.popleft(), None
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
+        """An epoch that `limit_train_batches` cut short must not come again."""
+        self._restored = None
+        cut_short = not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+        if self._trained and cut_short and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
+            self.loader.set_epoch(self._trained["epoch"] + 1)
+            self._trained = self.loader.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A collective, which Lightning calls on every rank."""
+        if self._trained is None:
+            return {"ranks": self._restored} if self._restored else {}
+        return {"ranks": gather_states(self.loader, self._trained)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._restored = state_dict["ranks"]
+
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        if self._loader is not None:
+            self._loader.close()

@@ -1,0 +1,72 @@
+"""A loader under the Trainer of transformers."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..errors import ConfigError, StateError
+from ..files import write_json
+from ..loader import Loader, gather_states
+
+STATE_FILE = "streamshards_state.json"
+
+
+class Trainer(transformers.Trainer):
+    """Trains on `loader`, and keeps all ranks' positions in each checkpoint.
+
+        Trainer(model=model, args=args, loader=pipeline.loader(seed=0)).train()
+
+    The pipeline makes the batches, and `args.max_steps` sets the length. Fields such as `__key__`
+    and `__valid__` reach `compute_loss`, which keeps them from the model.
+    """
+
+    def __init__(self, *args: Any, loader: Loader, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.max_steps <= 0:
+            raise ConfigError("a Trainer on a loader needs args.max_steps")
+        self.loader = loader
+        self.args.ignore_data_skip = True  # the loader resumes without replaying
+
+    def get_train_dataloader(self) -> Any:
+        return _Epochs(self.loader)
+
+    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        inputs = {name: value for name, value in inputs.items() if not name.startswith("__")}
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        # Before the rest, so that no checkpoint that looks whole lacks it.
+        states = gather_states(self.loader)
+        if self.args.should_save:
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            write_json(folder / STATE_FILE, states)
+        super()._save_checkpoint(model, trial)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            path = Path(checkpoint, STATE_FILE)
+            if not path.is_file():
+                raise StateError(f"there is no {path}, so the position in the data is not known")
+            self.loader.load_state_dict(json.loads(path.read_bytes()))
+
+
+class _Epochs:
+    """No DataLoader, so that Accelerate does not split it again. It has no `set_epoch` either,
+    which the Trainer would call with 0 after a restore."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        # A checkpoint at an epoch's very end leaves an empty rest, at which the Trainer would stop.
+        for _ in range(2):
+            empty = True
+            for batch in self._loader:
+                empty = False
+                yield batch
+            if not empty:
+                return
