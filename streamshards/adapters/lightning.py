@@ -24,6 +24,7 @@ class Feed(lightning.Callback):
         self._pipeline, self._options = pipeline, loader_options
         self._loader: Loader | None = None
         self._fetched: deque[dict[str, Any]] = deque()
+        self._epoch = 0
         self._trained: dict[str, Any] | None = None
         self._restored: list[dict[str, Any]] | None = None
 
@@ -41,6 +42,7 @@ class Feed(lightning.Callback):
         if self._restored is not None:
             self.loader.load_state_dict(self._restored)
         self._fetched.clear()
+        self._epoch = self.loader.epoch
         self._trained = self.loader.state_dict()
         return self._batches()
 
@@ -52,17 +54,15 @@ class Feed(lightning.Callback):
         if self._fetched:
             self._fetched[-1] = self.loader.state_dict()
         else:
-            self._trained = self.loader.state_dict()
+            self._trained, self._restored = self.loader.state_dict(), None
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._trained, self._restored = self._fetched.popleft(), None
-
-    def on_train_epoch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
-        """An epoch that `limit_train_batches` cut short must not come again."""
-        self._restored = None
-        cut_short = not trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
-        if self._trained and cut_short and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
-            self.loader.set_epoch(self._trained["epoch"] + 1)
+        # An epoch that `limit_train_batches` cuts short must not come again.
+        if batch_idx + 1 >= trainer.num_training_batches:
+            self.loader.set_epoch(self._epoch + 1)
             self._trained = self.loader.state_dict()
 
     def state_dict(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import signal
 import socket
 import struct
 import tempfile
+import threading
 import traceback
 from typing import Any
 
@@ -102,6 +103,7 @@ class Children:
         self._free: queue.SimpleQueue[tuple[_Mailbox, Any]] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
         self._processes: list[Any] = []
+        self._reaping = threading.Lock()
         slots = []
         for _ in range(count):
             ours, theirs = zip(*(self._slot() for _ in range(SLOTS_A_CHILD)))
@@ -145,8 +147,9 @@ class Children:
             mailbox.send((index, request))
             reply = mailbox.receive()
         except (EOFError, ConnectionError):
-            process.join(1)
-            code = process.exitcode
+            with self._reaping:  # both slots of a child notice, and only one can collect its code
+                process.join(1)
+                code = process.exitcode
             how = (
                 f"was killed by signal {-code}" if code and code < 0 else f"exited with code {code}"
             )
@@ -172,10 +175,11 @@ class Children:
         return list(timings)
 
     def close(self) -> None:
-        for process in self._processes:
-            process.kill()
-        for process in self._processes:
-            process.join()
+        with self._reaping:
+            for process in self._processes:
+                process.kill()
+            for process in self._processes:
+                process.join()
         # Each slot comes back once its thread has seen the child go; only then may it close.
         slots = [self._free.get() for _ in range(SLOTS_A_CHILD * len(self._processes))]
         self._resources.close()

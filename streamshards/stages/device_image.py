@@ -32,10 +32,15 @@ class DecodeImageOnDevice(DecodeImage):
     def run(self, items: Chunk, place: Place) -> None:
         device = place.devices[self.device]
         taken = {item: found for item in items if (found := self._whole_jpeg(item))}
-        images = _decode_all([item.value[field] for item, (field, _) in taken.items()], device)
+        # torchcodec would apply the EXIF orientation itself, whatever `exif` says.
+        payloads = [
+            item.value[field].replace(b"Exif\0\0", b"Skip\0\0")
+            for item, (field, _) in taken.items()
+        ]
+        images = _decode_all(payloads, device)
         done = set()
         for (item, (field, header)), image in zip(taken.items(), images):
-            if image is not None:
+            if image is not None and image.shape == (3, header.height, header.width):
                 cut, turn = self.plan(*header, place.seed(item) if self.is_random else 0)
                 image = resize.resize_tensor(image, cut, as_float=True) if cut else image
                 del item.value[field]

@@ -1,0 +1,66 @@
+"""An HTTP server on loopback that misbehaves on request."""
+
+import contextlib
+import threading
+import time
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class FlakyServer(ThreadingHTTPServer):
+    """Each request takes the next of `script`: a dict with status, cut, stall or replace."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files, self.script, self.requests = {}, [], []
+        self.ranges = self.etags = self.lengths = True
+        self.closing = threading.Event()
+
+    def add(self, name, content):
+        self.files[f"/{name}"] = content
+        return f"http://127.0.0.1:{self.server_port}/{name}"
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, path = self.server, self.path.partition("?")[0]
+        step = server.script.pop(0) if server.script else {}
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        server.requests.append((path, start, time.monotonic()))
+        if "replace" in step:
+            server.files[path] = step["replace"]
+        if "status" in step or path not in server.files:
+            return self.answer(step.get("status", 404), step.get("headers", {}))
+        content, headers = server.files[path], {}
+        start = start if server.ranges else 0
+        if start and start >= len(content):
+            return self.answer(416, {"Content-Range": f"bytes */{len(content)}"})
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        if server.lengths:
+            headers["Content-Length"] = len(content) - start
+        if server.etags:
+            headers["ETag"] = f'"{zlib.crc32(content)}"'
+        self.answer(206 if start else 200, headers)
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(content[start : step.get("cut", step.get("stall"))])
+        if "stall" in step:
+            server.closing.wait(60)
+
+    def answer(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,72 @@
+import os
+from pathlib import Path
+
+import pytest
+from helpers import keys, pair, save
+
+import streamshards as ss
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("7/107.tar", "7/7.tar", "10/10.TAR.GZ", "7/._7.tar", "7/sizes.json", ".old/1.tar"):
+        save(Path("data", name), pair("a"))
+
+
+def test_folders_and_globs_come_in_natural_order(tree):
+    expected = ["data/7/7.tar", "data/7/107.tar", "data/10/10.TAR.GZ"]
+    assert ss.list_shards("data") == ss.list_shards(Path("data")) == expected
+    assert ss.list_shards("data/*") == ss.list_shards("data/**") == expected
+    assert ss.list_shards("data/*/*.tar") == ss.list_shards("data/7/*") == expected[:2]
+    assert [url.name for url in ss.list_shards("data/")] == ["7/7", "7/107", "10/10"]
+    assert [url.name for url in ss.list_shards("data/*")] == ["7", "107", "10"]
+
+
+def test_braces_lists_and_double_colons():
+    assert ss.list_shards(["a{08..10}.tar::b{x,y}.tar", "http://[::1]:9/c.tar"]) == [
+        *("a08.tar", "a09.tar", "a10.tar", "bx.tar", "by.tar", "http://[::1]:9/c.tar")
+    ]
+
+
+def test_a_command_can_hold_braces_and_double_colons(tmp_path):
+    save(tmp_path / "a::1.tar", pair("a"))
+    spec = (
+        rf"pipe:D={tmp_path}; echo x y | awk '\{{print $1, $2\}}' >&2; cat ${{D}}/a\::{{1..1}}.tar"
+    )
+    (url,) = ss.list_shards(spec)
+    assert "'{print $1, $2}'" in url
+    assert keys(ss.shards(spec)) == keys(ss.shards([url])) == ["a"]
+
+
+def test_a_file_name_is_never_a_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(Path("pipe:touch ran; x.tar"), pair("a"))
+    for spec in ("*.tar", ".", Path("pipe:touch ran; x.tar")):
+        assert keys(ss.shards(spec)) == ["a"]
+    assert not os.path.exists("ran")
+
+
+def test_odd_names_that_exist_are_taken_as_they_stand(tmp_path):
+    for name in ("a[1].tar", "b{1,2}.tar", "c d.tar"):
+        path = save(tmp_path / name, pair("a"))
+        assert keys(ss.shards(path)) == keys(ss.shards(Path(path).as_uri())) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("nowhere/*.tar", "no shard found"),
+        ([], "no shard"),
+        ("", "no path"),
+        ("a{1..3.tar", "braces"),
+        ("{0..99999999999}.tar", "limit of 10,000,000"),
+        ("{0..99999}/{0..99999}.tar", "limit of 10,000,000"),
+        ("nothing://a.tar", "nothing reads"),
+        ("abfs://container/a.tar", "adlfs"),
+        (7, "spec must be"),
+    ],
+)
+def test_bad_specs(spec, message):
+    with pytest.raises(ss.ConfigError, match=message):
+        ss.shards(spec)
