@@ -195,3 +195,17 @@ def succeed(command, **options):
     result = execute(command, **options)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result
+
+
+def make_video(path, frames, size=(64, 48)):
+    """An H.264 mp4 whose frame n is grey of level 4n."""
+    pixels = b"".join(bytes([4 * n]) * (size[0] * size[1] * 3) for n in range(frames))
+    source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{size[0]}x{size[1]}", "-i", "-"]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    encoder = ["-c:v", "libx264", "-qp", "1", "-g", "8", "-pix_fmt", "yuv420p"]
+    subprocess.run(["ffmpeg", "-v", "error", *source, *encoder, path], input=pixels, check=True)
+    return path.read_bytes()
+
+
+def frame_numbers(video):
+    return (video.float().mean((1, 2, 3)) / 4).round().int().tolist()

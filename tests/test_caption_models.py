@@ -12,7 +12,7 @@ from streamshards.caption.huggingface import HuggingFaceCaptioner
 PHOTOS = {
     "chelsea": ("my pet", ["cat"]),
     "coffee": ("good morning from the little place around the corner", ["coffee", "cup"]),
-    "astronaut": (None, ["astronaut", "space"]),
+    "astronaut": (None, ["astronaut", "woman", "helmet"]),
 }
 
 

@@ -153,7 +153,7 @@ def test_a_resume_seeks_and_opens_no_finished_shard(server):
         server.requests.clear()
         loader.load_state_dict(states[69])
         assert keys(loader) == KEYS[30:]
-    assert [request[:2] for request in server.requests] == [("/1.tar", 29 * 2 * 2560)]
+    assert [request[:2] for request in server.requests] == [("/1.tar", 30 * 2 * 2560)]
 
 
 def test_s3(expected, monkeypatch):

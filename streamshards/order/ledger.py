@@ -12,7 +12,8 @@ from ..items import State
 from ..sources.pairing import Cursor
 from .split import Work
 
-# Events are (kind, account, sample number, cursor or clock).
+# Events are (kind, account, sample number, detail). The detail of a READ is the cursors of that
+# sample and of the next; that of a RELEASED or a BROKE is the clock.
 OPENED, READ, ENDED, RELEASED, BROKE = range(5)
 
 
@@ -47,7 +48,7 @@ class Ledger:
         while self._step < step:
             kind, account, number, detail = self.events.popleft()
             if kind == READ:
-                account.held[number] = account.cursor = detail
+                account.held[number], account.cursor = detail
                 continue
             if kind == RELEASED:
                 del account.held[number]

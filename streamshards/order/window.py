@@ -165,9 +165,10 @@ class Window:
 
     def _hold(self, lane: _Lane, tick: int) -> None:
         entry = lane.head
-        self._ledger.events.append((READ, lane.account, entry.number, entry.cursor))
         insort(self._held, (tick, lane.order, entry, lane))
-        lane.head = lane.shard.next()
+        lane.head = head = lane.shard.next()
+        cursors = entry.cursor, (head if type(head) is Entry else entry).cursor
+        self._ledger.events.append((READ, lane.account, entry.number, cursors))
 
     def _queue(self, lane: _Lane) -> None:
         if lane.head is None:

@@ -183,7 +183,8 @@ class Children:
         # Each slot comes back once its thread has seen the child go; only then may it close.
         slots = [self._free.get() for _ in range(SLOTS_A_CHILD * len(self._processes))]
         self._resources.close()
-        self._processes.clear()
+        while self._processes:
+            self._processes.pop().close()
         for slot in slots:
             self._free.put(slot)
 

@@ -15,6 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _ANY_MARK = tuple(mark for mark, _ in _MARKS)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 # Lenient about raw tabs and line breaks in strings, which scrapers leave there.
@@ -40,7 +41,7 @@ def decode_text(data: bytes) -> str:
 
 def mend_surrogates(text: str) -> str:
     """Replaces halves of surrogate pairs, which no tokenizer accepts, by U+FFFD."""
-    if text.isascii():
+    if text.isascii() or not _SURROGATE.search(text):
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 

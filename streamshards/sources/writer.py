@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import tarfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,9 +45,7 @@ def write(
         keys: set[str] = set()
         with (
             atomic_file(path) as file,
-            TarWriter(
-                file, encoder=False, keep_meta=True, mtime=0, format=tarfile.PAX_FORMAT
-            ) as tar,
+            TarWriter(file, encoder=False, keep_meta=True, mtime=0, format="PAX_FORMAT") as tar,
         ):
             size = 0
             for sample in itertools.chain([first], remaining):

@@ -55,6 +55,9 @@ class ItemStage(Stage):
 
     def run(self, items: Chunk, place: Place) -> None:
         """`items` all have values."""
+        self.run_each(items, place)
+
+    def run_each(self, items: Chunk, place: Place) -> None:
         seeding = place.seed_globals and self.runs_user_code
         for item in items:
             if seeding:

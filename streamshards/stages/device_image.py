@@ -46,7 +46,7 @@ class DecodeImageOnDevice(DecodeImage):
                 del item.value[field]
                 item.value["image"] = self.framed(resize.turned_tensor(image, turn))
                 done.add(item)
-        super().run([item for item in items if item not in done], place)
+        self.run_each([item for item in items if item not in done], place)
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
         """The way of each image that the device's decoder cannot take."""

@@ -1,5 +1,6 @@
 """The `decode_image` stage."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from PIL import Image, ImageColor
 
 from ..errors import BadData, ConfigError, check_callable, check_choice
-from ..items import Item
+from ..items import Chunk, Item
 from ..limits import DEFAULT_LIMITS, Limits
 from ..seeds import uniform
 from ..sources.names import IMAGE_FIELDS, Need
@@ -80,6 +81,31 @@ class DecodeImage(ItemStage):
     def makes(self) -> tuple[str, ...]:
         return ("image",)
 
+    def run(self, items: Chunk, place: Place) -> None:
+        """Plain JPEGs go in three loops. Decoding empties the processor's caches, so Python code
+        between two images costs several times what it does in a loop of its own."""
+        jobs = {}
+        for item in () if self.size is None else items:
+            with contextlib.suppress(Exception):  # `apply` takes the rest, and words complaints
+                data = item.value[field := self.find(item.value)]
+                if header := jpeg.read_header(data, self.exif):
+                    pillow.check_pixels(header.height, header.width, self.limits)
+                    cut, turn = self.plan(*header, place.seed(item) if self.is_random else 0)
+                    assert cut is not None
+                    shrink = self._shrink(cut)
+                    jobs[item] = field, data, header, shrink, resize.Resizing(cut, shrink), turn
+        done = {}
+        for item, (_, data, header, shrink, resizing, turn) in jobs.items():
+            try:
+                if (pixels := jpeg.decode(data, header, shrink)) is not None:
+                    done[item] = resize.turned(resizing(pixels), turn)
+            except Exception as error:
+                self.blame(item, error, place)
+        for item, planes in done.items():
+            del item.value[jobs[item][0]]
+            item.value["image"] = self.framed(torch.from_numpy(planes))
+        self.run_each([item for item in items if item not in done and not item.error], place)
+
     def apply(self, value: Any, item: Item, place: Place) -> Any:
         data = value.pop(self.find(value))
         seed = place.seed(item) if self.is_random else 0
@@ -123,8 +149,8 @@ class DecodeImage(ItemStage):
             pixels = np.array(image.convert("RGBX"))
         if self.transform:
             return self.transform(_as_image(pixels, turn))
-        planes = resize.resize_pixels(pixels, cut, shrink) if cut else pixels.transpose(2, 0, 1)[:3]
-        return self.framed(resize.turned(planes, turn))
+        planes = resize.Resizing(cut, shrink)(pixels) if cut else pixels.transpose(2, 0, 1)[:3]
+        return self.framed(torch.from_numpy(resize.turned(planes, turn)))
 
     def plan(self, height: int, width: int, turn: Turn, seed: int) -> tuple[Cut | None, Turn]:
         """The cut of the stored picture, and how to turn the result."""

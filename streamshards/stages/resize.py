@@ -12,8 +12,11 @@ from PIL import Image
 from .geometry import UPRIGHT, Axis, Cut, Turn
 
 try:
-    import cykooz_resizer
+    from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, rust_lib
 
+    _BICUBIC = ResizeOptions(
+        resize_alg=ResizeAlg.convolution(FilterType.catmull_rom), use_alpha=False
+    ).rust_options
     HAS_BOX_RESIZER = True
 except ImportError:  # it has wheels for x86 alone
     HAS_BOX_RESIZER = False
@@ -23,27 +26,35 @@ _local = threading.local()
 _MOST_WASTE = 8
 
 
-def resize_pixels(pixels: Pixels, cut: Cut, shrunk: int = 1) -> Pixels:
-    """From H x W x 4 to a 3 x h x w view, which the thread's next call overwrites.
+class Resizing:
+    """A cut, made ready for pixels that are `shrunk` times smaller than the picture it speaks of."""
 
-    `pixels` are `shrunk` times smaller than the picture that `cut` speaks of.
-    """
-    if not HAS_BOX_RESIZER:
-        return resize_tensor(torch.from_numpy(pixels).permute(2, 0, 1), cut)[:3].numpy()
-    if not hasattr(_local, "resizer"):
-        _local.resizer, _local.shape = cykooz_resizer.Resizer(), None
-        bicubic = cykooz_resizer.ResizeAlg.convolution(cykooz_resizer.FilterType.catmull_rom)
-        _local.options = cykooz_resizer.ResizeOptions(resize_alg=bicubic, use_alpha=False)
-    shape = cut.rows.window[1], cut.columns.window[1], 4
-    if _local.shape != shape:
+    __slots__ = ("_cut", "_options", "_shape")
+
+    def __init__(self, cut: Cut, shrunk: int) -> None:
+        self._cut, self._shape = cut, (cut.rows.window[1], cut.columns.window[1], 4)
+        if HAS_BOX_RESIZER:
+            (top, height), (left, width) = _box(cut.rows, shrunk), _box(cut.columns, shrunk)
+            self._options = _BICUBIC.set_crop_box(left, top, width, height)
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        """From H x W x 4 to a 3 x h x w view, which the thread's next call overwrites."""
+        if not HAS_BOX_RESIZER:
+            return resize_tensor(torch.from_numpy(pixels).permute(2, 0, 1), self._cut)[:3].numpy()
+        target = getattr(_local, "target", None)
+        if target is None or target.shape != self._shape:
+            target = _local.target = _Target(self._shape)
+        target.resize(_view(pixels), target.view, self._options)
+        return target.planes
+
+
+class _Target:
+    """A thread's resizer and output. The library's Python wrapper would only add time."""
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
         out = np.empty(shape, np.uint8)
-        _local.shape, _local.image, _local.out = shape, _view(out), out.transpose(2, 0, 1)[:3]
-    top, height = _box(cut.rows, shrunk, pixels.shape[0])
-    left, width = _box(cut.columns, shrunk, pixels.shape[1])
-    _local.options.crop_box = cykooz_resizer.CropBox(left, top, width, height)
-    _local.resizer.resize_pil(_view(pixels), _local.image, _local.options)
-    result: Pixels = _local.out
-    return result
+        self.shape, self.view, self.planes = shape, _view(out), out.transpose(2, 0, 1)[:3]
+        self.resize = rust_lib.RustResizer().resize_pil
 
 
 def resize_tensor(images: torch.Tensor, cut: Cut, as_float: bool = False) -> torch.Tensor:
@@ -64,12 +75,12 @@ def resize_tensor(images: torch.Tensor, cut: Cut, as_float: bool = False) -> tor
     return images.narrow(-2, *rows.window).narrow(-1, *columns.window)
 
 
-def turned(planes: Pixels, turn: Turn) -> torch.Tensor:
+def turned(planes: Pixels, turn: Turn) -> Pixels:
     """A contiguous copy of 3 x H x W pixels, upright."""
     if turn != UPRIGHT:
         planes = planes.transpose(0, 2, 1) if turn.transpose else planes
         planes = planes[:, :: -1 if turn.flip_rows else 1, :: -1 if turn.flip_columns else 1]
-    return torch.from_numpy(planes.copy())
+    return planes.copy()
 
 
 def turned_tensor(planes: torch.Tensor, turn: Turn) -> torch.Tensor:
@@ -78,18 +89,19 @@ def turned_tensor(planes: torch.Tensor, turn: Turn) -> torch.Tensor:
     return (planes.flip(axes) if axes else planes).contiguous()
 
 
-def _view(pixels: Any) -> Image.Image:
+def _view(pixels: Any) -> Any:
     # CMYK has four channels and no alpha, and both Pillow and the resizer use it in place.
     image = Image.frombuffer("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK", 0, 1)
     image.readonly = 0
-    return image
+    return rust_lib.PilImageWrapper(image)
 
 
-def _box(axis: Axis, shrunk: int, length: int) -> tuple[float, float]:
+def _box(axis: Axis, shrunk: int) -> tuple[float, float]:
     (start, size), resized, (first, kept) = axis
     begin = (start + first * size / resized) / shrunk
-    extent = kept * size / resized / shrunk
-    return begin, extent if begin + extent <= length else length - begin - 1e-9
+    extent, end = kept * size / resized / shrunk, (start + size) / shrunk
+    # Rounding must not carry the box past the picture's edge.
+    return begin, extent if begin + extent <= end else end - begin - 1e-9
 
 
 def _trimmed(axis: Axis) -> Axis:

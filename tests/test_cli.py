@@ -1,0 +1,140 @@
+import json
+import os
+from html.parser import HTMLParser
+
+import pytest
+from helpers import RED, encode, flat, keys, make_shards, pair, piped, save
+
+import streamshards as ss
+from streamshards.cli import main
+
+HOSTILE = '</dd><script>alert(1)</script>" onload="x \x1b[2J\u202e'
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == code
+        out, err = capsys.readouterr()
+        assert not {"\x1b", "\u202e"} & {*out, *err}
+        return json.loads(out) if "--json" in arguments else out + err
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "name", ["caption", "status", "inspect", "verify", "preview", "index", "pack", "bench"]
+)
+def test_help_has_examples(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"examples:\n  streamshards {name} " in capsys.readouterr().out
+
+
+def test_wrong_use(cli, tmp_path):
+    assert "no shard found" in cli("verify", "nowhere/*.tar", code=2)
+    assert "not the output folder" in cli("status", tmp_path, code=2)
+    assert "temperature" in cli("caption", "a.tar", "--out=o", "--top-p=0.5", code=2)
+    assert "--captioner" in cli("caption", "a.tar", "--out=o", "--captioner=no:such", code=2)
+
+
+def test_verify_names_each_fault(cli, tmp_path):
+    paths = make_shards(tmp_path / "data", [3, 4], bad={"0-1"})
+    assert "4 good samples, 0 bad" in cli("verify", paths[1])
+    os.truncate(paths[1], 3000)
+    save(tmp_path / "data/2.tar", [("\x1b[2J.json", b"{}")])
+    report = cli("verify", "data", "--json", code=1)
+    assert [(fault["url"][-5:], fault["key"]) for fault in report["faults"]] == [
+        ("0.tar", "0-1"),
+        ("1.tar", None),
+        ("2.tar", "\x1b[2J"),
+    ]
+    assert "1.tar: BROKEN: the shard is cut short" in cli("verify", "data", code=1)
+
+
+def test_a_list_of_shards_is_data(cli, paths, tmp_path):
+    save(tmp_path / "list.txt", "\r\n\r\n".join(paths).encode("utf-8-sig"))
+    assert cli("verify", "@list.txt", "--json")["samples"] == 17
+    save(tmp_path / "list.txt", b"a.tar::{p,}ipe:touch ran")
+    assert "cannot hold pipe" in cli("verify", "@list.txt", code=2)
+    assert not os.path.exists("ran")
+
+
+def test_inspect(cli, tmp_path):
+    save(
+        tmp_path / "x.tar",
+        [
+            *pair("a", text=HOSTILE),
+            *pair("b", text=""),
+            ("c.png", encode(flat(RED, size=(9, 99)), "PNG")),
+        ],
+    )
+    report = cli("inspect", "x.tar", "--json")
+    assert (report["samples"], report["fields"]) == (3, {"jpeg": 2, "json": 2, "png": 1})
+    assert report["width"] == {"min": 9, "median": 64, "max": 64}
+    assert (report["text_length"]["max"], report["empty_texts"]) == (len(HOSTILE), 1)
+    assert "1 (the first" in cli("inspect", "x.tar", "--samples=1")
+
+
+def test_index(cli, tmp_path):
+    paths = [
+        save(tmp_path / f"data/{n}/0.tar", [m for k in range(n) for m in pair(str(k))])
+        for n in (2, 3)
+    ]
+    assert cli("index", "data", "--json")["samples"] == 5
+    assert len(ss.shards("data").loader()) == 5
+    cli("index", *piped(paths), "--out=remote.json")
+    assert len(ss.shards(piped(paths), counts="remote.json").loader()) == 5
+    os.truncate(paths[0], 700)
+    assert "BROKEN" in cli("index", "data", code=1)
+    assert json.loads((tmp_path / "data/sizes.json").read_text()) == {"3/0.tar": 3}
+
+
+def test_pack(cli, tmp_path):
+    for name, content in [*pair("d/10"), *pair("d/9"), ("README.md", b""), ("Thumbs.db", b"")]:
+        save(tmp_path / "photos" / name, content)
+    assert cli("pack", "photos", "--out=a", "--json")["left_out"] == [
+        "photos/README.md",
+        "photos/Thumbs.db",
+    ]
+    assert keys(ss.shards("a").decode_image().alt_text()) == ["d/9", "d/10"]
+    save(tmp_path / "photos/d/9.v2.JPG", pair("x")[0][1])
+    assert "--split last-dot" in cli("pack", "photos", "--out=b", code=2)
+    cli("pack", "photos", "--out=b", "--split=last-dot")
+    assert keys(ss.shards("b", split="last-dot")) == ["d/9", "d/9.v2", "d/10"]
+
+
+def test_caption_status_and_preview(cli, tmp_path):
+    save(tmp_path / "data/0.tar", [*pair("<b>", text=HOSTILE), ("bad.jpg", b"<i>\x1b")])
+    save(tmp_path / "data/1.tar", b"junk")
+    summary = cli(
+        "caption",
+        "data",
+        "--out=out",
+        "--captioner=jobs.captioners:Sampler",
+        "--json",
+        "--quiet",
+        code=1,
+    )
+    assert (summary["done"], summary["skipped"], len(summary["failed"])) == (1, 1, 1)
+    assert cli("status", "out", "--json", code=1)["remaining"] == 0
+    assert "1 x decode_image: it is not a JPEG" in cli("status", "out", code=1)
+    cli("preview", "data/0.tar", "--captions=out")
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = texts.append
+    parser.feed((tmp_path / "preview.html").read_text())
+    assert not {"script", "b", "link"} & {tag for tag, _ in tags}
+    (image,) = [attributes for tag, attributes in tags if tag == "img"]
+    assert set(image) == {"alt", "src"} and image["src"].startswith("data:image/jpeg")
+    assert sum("<script>alert(1)</script>" in text for text in texts) == 2
+
+
+def test_bench_names_the_bottleneck(cli, paths):
+    report = cli("bench", f"pipe:sleep 1; cat {paths[2]}", "--size=8", "--json")
+    assert (report["delivered"], report["bottleneck"]) == (9, "read")
+    assert "The bottleneck is " in cli("bench", *paths, "--tokenizer=bytes")

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares things in interleaved rounds of one run."""

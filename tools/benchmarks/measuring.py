@@ -1,0 +1,59 @@
+"""What the benchmarks share: the corpora, the reference job, and interleaved timing."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import streamshards as ss
+
+FOLDER = Path(".benchmarks")
+SAMPLES_A_SHARD = 512
+
+
+def corpus(kind: str) -> list[str]:
+    if not (FOLDER / kind).exists():
+        from .corpus import write_corpus
+
+        write_corpus(kind, FOLDER / f"{kind}.partial", per_shard=SAMPLES_A_SHARD)
+        (FOLDER / f"{kind}.partial").rename(FOLDER / kind)
+    return [str(url) for url in ss.list_shards(FOLDER / kind)]
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+def reference_job(source: ss.Pipeline, **image_options: Any) -> ss.Pipeline:
+    decoded = source.decode_image(224, **image_options).alt_text()
+    return decoded.tokenize(_tokenizer(), length=128).keep("image", "input_ids").batch(128)
+
+
+def count(items: Iterable[Any]) -> int:
+    return sum(1 for _ in items)
+
+
+def drain(pipeline: ss.Pipeline, **options: Any) -> int:
+    with pipeline.loader(**options) as loader:
+        count(loader)
+    return int(loader.stats()["delivered"])
+
+
+def race(runners: Mapping[str, Callable[[], int]], rounds: int = 3) -> dict[str, float]:
+    """Median items a second. Each runner returns how many items it handled."""
+    rates: dict[str, list[float]] = {name: [] for name in runners}
+    for turn in range(rounds):
+        for name in list(runners)[:: -1 if turn % 2 else 1]:
+            start = time.perf_counter()
+            items = runners[name]()
+            rates[name].append(items / (time.perf_counter() - start))
+    return {name: round(statistics.median(each), 3) for name, each in rates.items()}
+
+
+def ratio(rates: Mapping[str, float], name: str, base: str) -> float:
+    return round(rates[name] / rates[base], 3)
