@@ -29,13 +29,9 @@ def test_the_first_frames_of_a_file_at_a_size(clip, tmp_path):
 
 def test_bad_clips(clip, tmp_path):
     members = [("short.mp4", clip), ("cut.mp4", clip[:900]), ("list.mp4", b"#EXTM3U\nother.ts\n")]
-    with (
-        ss.shards(save(tmp_path / "x.tar", members))
-        .decode_video(41)
-        .loader(on_error="skip") as loader
-    ):
-        with pytest.raises(ss.StreamShardsError, match="gave nothing"):
-            list(loader)
+    loader = ss.shards(save(tmp_path / "x.tar", members)).decode_video(41).loader(on_error="skip")
+    with pytest.raises(ss.StreamShardsError, match="gave nothing"):
+        list(loader)
     short, _, playlist = loader.skipped
     assert "40 frames, and 41" in short.reason and "it is no MP4" in playlist.reason
 

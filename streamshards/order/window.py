@@ -20,12 +20,12 @@ from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Account, Ledger, Mark
 from .node import CHUNK_ITEMS, Chunks
 from .split import Work
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 20  # small enough to be used while it is still in the processor's cache
 _AT_ONCE = -(1 << 62)
 
 
 def item_of(entry: Entry | ShardError, url: str, salt: int, position: Position | None) -> Item:
-    if isinstance(entry, ShardError):
+    if not isinstance(entry, Entry):
         return Item(None, url, None, salt, position).fail(entry)
     item = Item(entry.sample, url, entry.key, salt, position)
     return item.fail(bad_sample(url, entry.key, "read", entry.problem)) if entry.problem else item
@@ -82,7 +82,7 @@ class _Lane:
         self.head: Any = shard.next()
 
     def tick(self) -> int:
-        if isinstance(self.head, ShardError):
+        if type(self.head) is not Entry:
             return _AT_ONCE
         account = self.account
         number: int = self.head.number
@@ -120,7 +120,7 @@ class Window:
                     opener.release(lane.shard)
                     yield item_of(lane.head, lane.shard.url, salt, Mark(ledger, step)), 0
                     continue
-                clock = max(clock, tick)
+                clock = tick if tick > clock else clock
                 self._hold(lane, tick)
                 self._queue(lane)
             if not held:

@@ -1,5 +1,6 @@
 """A streaming tar reader that tells a whole archive from a cut or damaged one."""
 
+import functools
 from collections.abc import Iterator
 from zlib import adler32
 
@@ -47,13 +48,13 @@ class TarReader:
         start = self._base + self._at
         largest = self._limits.member_bytes
         while True:
-            header = self._take(512)
+            header = self._buffer[self._at : self._at + 512]
+            if len(header) == 512:
+                self._at += 512
+            else:
+                header = self._take(512)
             try:
-                # Adler-32's low half is 1 + the sum of the bytes, and far quicker than sum().
-                stated = header[148:156]
-                sound = (adler32(header) & 65535) - (adler32(stated) & 65535) + 256 == int(
-                    stated[:6], 8
-                )
+                sound = adler32(header) & 65535 == _adler_of(header[148:156])
                 size = int(header[124:136].rstrip(b"\0"), 8)
             except ValueError:
                 sound = False
@@ -195,6 +196,12 @@ class TarReader:
         raise BadData(
             f"the shard is damaged or incomplete: it goes on after the zeros at byte {marker:,}"
         )
+
+
+@functools.lru_cache(1 << 14)
+def _adler_of(checksum: bytes) -> int:
+    """Adler-32's low half is 1 + the sum of the bytes, and far quicker than sum()."""
+    return int(checksum[:6], 8) - 256 + sum(checksum) + 1
 
 
 def _number(field: bytes) -> int | None:

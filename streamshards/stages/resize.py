@@ -27,7 +27,7 @@ _MOST_WASTE = 8
 
 
 class Resizing:
-    """A cut, made ready for pixels that are `shrunk` times smaller than the picture it speaks of."""
+    """A cut, made ready for pixels that are `shrunk` times smaller than its picture."""
 
     __slots__ = ("_cut", "_options", "_shape")
 
