@@ -186,7 +186,9 @@ class Loader:
             for number in tqdm(numbers, unit="shard") if self._options.progress else numbers:
                 shard = Shard(shards.urls[number])
                 delivery.at_boundary = False
-                yield shard, delivery.values(feed, shard)
+                # Closed before the next, so that it can never give another shard's batches.
+                with contextlib.closing(delivery.values(feed, shard)) as batches:
+                    yield shard, batches
                 if not delivery.at_boundary:
                     delivery.pass_over(feed)
                 if not delivery.at_boundary:

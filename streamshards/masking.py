@@ -20,8 +20,8 @@ _QUERY = [
     re.compile(r"""https?://[^\s?]+\?(?P<secret>[^&\s'"=]+)(?=[\s'"]|$)"""),
 ]
 _SIGNATURE = re.compile(
-    r"(?i)[?&](?:x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(?:token|sig|signature|key|keyid|secret|password"
-    r"""|auth)|expires|policy|key-pair-id|s[etpvr]|sk\w+)=(?P<secret>[^&\s'"]+)"""
+    r"(?i)[?&](?:x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(?:token|sig|signature|api_?key|keyid|secret"
+    r"""|password)|expires|policy|key-pair-id|s[etpvr]|sk\w+)=(?P<secret>[^&\s'"]+)"""
 )
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from .dataset import Dataset
 from .errors import ConfigError, check_choice, check_int, check_names, check_positive
 from .limits import DEFAULT_LIMITS, Limits
+from .loader import Loader
 from .pipeline import Pipeline
 from .runtime.recipe import Mix, Recipe
 from .sources.counts import Counts, CountsSpec
@@ -95,6 +97,10 @@ def samples(
     """
     if isinstance(source, str | bytes | os.PathLike):
         raise ConfigError("ss.samples takes a dataset; for a path use ss.shards or ss.manifest")
+    if isinstance(source, Pipeline | Loader | Dataset) and not presplit:
+        raise ConfigError(
+            "that splits itself among ranks: chain stages on it, or pass presplit=True"
+        )
     streams = isinstance(source, torch.utils.data.IterableDataset | Iterator)
     sized = sampler is not None or (hasattr(source, "__len__") and not isinstance(source, Mapping))
     if hasattr(source, "__getitem__") and sized and not streams:

@@ -227,3 +227,10 @@ os.kill(os.getpid(), 9)"""
     children = execute([sys.executable, "-c", code], env={"PYTHONUNBUFFERED": "1"}).stdout.split()
     assert len(children) == 2
     wait_until(lambda: not any(is_running(int(pid)) for pid in children))
+
+
+def test_an_earlier_shards_iterator_never_gives_a_later_shards_samples(paths):
+    with ss.shards([paths[0], paths[2]]).loader() as loader:
+        shards = loader.by_shard()
+        (first, stale), (_, current) = next(shards), next(shards)
+        assert (keys(stale), first.complete, len(keys(current))) == ([], False, 9)

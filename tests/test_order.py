@@ -162,3 +162,11 @@ def test_a_dataset_splits_among_dataloader_workers(start, tmp_path):
         rest = keys(torch.utils.data.DataLoader(other, None, num_workers=2))
         assert sorted(epochs[-1] + rest) == all_keys([9, 4, 6])
     assert epochs[0] != epochs[1]
+
+
+def test_unreadable_counts_cost_only_the_length(paths, tmp_path):
+    save(tmp_path / "sizes.json", b'{"shirt": "XL"}')
+    with ss.shards(paths).loader() as loader:
+        with pytest.raises(TypeError, match="shirt"):
+            len(loader)
+        assert len(list(loader)) == 17

@@ -53,7 +53,7 @@ CHAINS = {
     "mix to the first end": lambda p: ss.mix(
         [ss.shards(p[:3]).repeat(), ss.shards(p[3:])], stop="first"
     ).batch(3),
-    "iterable": lambda p: ss.samples(ss.shards(p)).shuffle(5).batch(4),
+    "iterable": lambda p: ss.samples(ss.shards(p), presplit=True).shuffle(5).batch(4),
 }
 
 

@@ -71,3 +71,9 @@ def test_a_full_disk_streams_with_one_warning(server, tmp_path):
     assert result.stdout == "ab" * 15 + "\n"
     assert result.stderr.count("streaming instead") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_urls_that_differ_only_in_their_query_are_different_shards(server, tmp_path):
+    for key in "ab":
+        url = server.add("get", shard(key))
+        assert keys(ss.shards(f"{url}?key={key}", cache_dir=tmp_path)) == [key]

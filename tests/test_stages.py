@@ -27,6 +27,7 @@ def test_a_pipeline_is_an_immutable_picklable_recipe(paths):
         lambda p: p.take(2).shuffle(5),
         lambda p: p.batch(2).decode_image(8),
         lambda p: p.map("f"),
+        lambda p: ss.samples(p),
         lambda p: p.take(-1),
         lambda p: p.decode_image((1, 2, 3)),
         lambda p: p.decode_image(8, crop="middle"),
@@ -149,3 +150,8 @@ def test_cuda_without_a_gpu():
     with pytest.raises(ss.ConfigError, match='no CUDA device; try "auto"'):
         NUMBERS.to("cuda").loader()
     assert next(iter(NUMBERS.batch(2).to("auto")))["n"].device.type == "cpu"
+
+
+def test_compose_after_endless_bad_samples_raises():
+    with pytest.raises(ss.SampleError):
+        run(NUMBERS.repeat().map(lambda _: 1 / 0).compose(iter), on_error="skip", workers=0)

@@ -10,7 +10,7 @@ from ..errors import DataError, StateError, StreamShardsError, describe
 from ..items import Chunk, Item, State
 from .node import Chunks, Context, Node, Wrapper, opened, unknown_length
 
-_MOST_RIDERS = 256
+_MOST_RIDERS, _MOST_ERRORS_IN_A_ROW = 256, 10_000
 CANNOT_RESUME = (
     "a compose() stage may hold samples back, so the position is not known; "
     "use map, filter, shuffle and batch in a pipeline that must resume"
@@ -66,7 +66,7 @@ class _Feed:
     def __init__(self, items: Iterator[Item], context: Context) -> None:
         self._items, self._context = items, context
         self._riders: Chunk = []
-        self._outputs = 0
+        self._outputs = self._errors_in_a_row = 0
         self.last = Item(None, "", None, context.salt, None)
         self.at_boundary = False
 
@@ -76,10 +76,13 @@ class _Feed:
             if item.position is not None:
                 item.position.settle()
             if item.value is not None:
-                self.last = item
+                self.last, self._errors_in_a_row = item, 0
                 yield item.value
                 continue
-            if item.error and not self._context.skipping:
+            # The budget is judged only once the stage gives something, which may be never.
+            self._errors_in_a_row += item.error is not None
+            hopeless = self._errors_in_a_row > _MOST_ERRORS_IN_A_ROW
+            if item.error and (hopeless or not self._context.skipping):
                 raise item.error
             item.position = _Unknown()
             self._ride(item)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..errors import ConfigError
 from ..items import FINISHED, Item, State, boundary
 from ..masking import mask
 from ..seeds import permuted, stable_hash
@@ -54,7 +55,10 @@ class ShardNode(Node):
     def length(self, context: Context) -> float:
         total = 0
         for work in self._to_come(fresh_state(), context):
-            count = self._shards.counts.of(work.shard)
+            try:
+                count = self._shards.counts.of(work.shard)
+            except ConfigError as error:  # list(loader) asks too, and must not fail for it
+                raise unknown_length(str(error)) from None
             if count is None:
                 raise unknown_length(
                     f"{mask(self._shards.urls[work.shard])} has no count; pass counts= to "

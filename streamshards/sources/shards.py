@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 from ..concurrency import Scope
-from ..errors import BadData, ShardError, broken_shard, describe
+from ..errors import BadData, ConfigError, ShardError, broken_shard, describe
 from ..limits import Limits
 from ..masking import mask, without_credentials
 from ..transport.cache import CachingStream
@@ -111,8 +111,9 @@ class OpenShard:
                 return {}  # reading meets the same fault, after the samples before it
 
     def _check_count(self, found: int) -> None:
-        counts = self._shards.counts
-        stated = counts.of(self._number) if counts.in_use else None
+        counts, stated = self._shards.counts, None
+        with contextlib.suppress(ConfigError):  # len() tells of counts that cannot be read
+            stated = counts.of(self._number) if counts.in_use else None
         if stated is not None and stated != found:
             warnings.warn(
                 f"{mask(self.url)} holds {found} samples but its count says {stated}, so len() is "

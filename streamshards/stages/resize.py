@@ -18,7 +18,7 @@ try:
         resize_alg=ResizeAlg.convolution(FilterType.catmull_rom), use_alpha=False
     ).rust_options
     HAS_BOX_RESIZER = True
-except ImportError:  # it has wheels for x86 alone
+except ImportError:  # it has no wheels for Linux on Arm
     HAS_BOX_RESIZER = False
 
 Pixels = NDArray[np.uint8]

@@ -10,7 +10,6 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
-from ..masking import without_credentials
 from .streams import LocalStream, Stream
 
 log = logging.getLogger("streamshards")
@@ -23,7 +22,7 @@ class ShardCache:
         self._warned = False
 
     def path(self, url: str) -> Path:
-        digest = hashlib.sha256(os.fsencode(without_credentials(url))).hexdigest()
+        digest = hashlib.sha256(os.fsencode(url)).hexdigest()
         return self.folder / f"{digest}.shard"
 
     def open(self, url: str, offset: int) -> LocalStream | None:

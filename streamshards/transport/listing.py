@@ -22,6 +22,7 @@ Spec: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _ESCAPES = {"\\{": "\0a", "\\}": "\0b", "\\::": "\0c"}
 _IPV6_HOST = re.compile(r"(?<=[/@])\[[0-9a-fA-F:.]+\]")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
+_TO_LOOK_UP = re.compile(r"[*?\[~]")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -45,8 +46,14 @@ def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl
         if isinstance(entry, ShardUrl):
             urls.append(entry)
             continue
-        for place in expand(entry, limits):
-            urls += _search(place)
+        places = list(expand(entry, limits))
+        # A long brace range holds nothing to look up, and is checked at one go.
+        if all(map(is_shard_name, places)) and not _TO_LOOK_UP.search("\n".join(places)):
+            for scheme in {scheme_of(place) for place in places} - {"", "file"}:
+                stores.serves(scheme)
+            urls += map(ShardUrl, places)
+        else:
+            urls += (url for place in places for url in _search(place))
     if not urls:
         raise ConfigError("the spec names no shard")
     return urls

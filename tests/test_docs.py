@@ -1,0 +1,164 @@
+"""Runs the examples of the README and the manual, and checks what they give."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    check_resume_at_every_step,
+    encode,
+    frame_numbers,
+    make_video,
+    photo,
+    psnr,
+    run,
+    save,
+)
+from PIL import Image
+from torchvision.transforms.functional import pil_to_tensor
+
+import streamshards as ss
+from streamshards.cli import main
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def run_page(page):
+    names = {"__name__": "example"}
+    for block in blocks(page, "python"):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    samples = [{"__key__": name, "jpg": photo(name), "txt": name} for name in ("coffee", "rocket")]
+    ss.write(samples, "data", shard_samples=1)
+
+
+def test_readme(tmp_path):
+    names = run_page("README.md")
+    assert names["batch"]["image"].shape == (2, 3, 224, 224)
+    assert names["state"]["version"] == 1
+    lines = "".join(blocks("README.md", "sh")).splitlines()
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("streamshards")]
+    assert [main(command) for command in commands] == [0, 0, 0]
+    assert len(json.loads((tmp_path / "captions/00000.json").read_text())["coffee"]["caption"]) > 10
+    assert (tmp_path / "preview.html").read_text().count("<dt>caption") == 2
+
+
+def test_training():
+    names = run_page("docs/training.md")
+    assert {names["first"]["__key__"][0], *(b["__key__"][0] for b in names["rest"])} == {
+        "coffee",
+        "rocket",
+    }
+    assert len(names["rest"]) == 1
+
+
+def test_the_clip_recipe():
+    names = run_page("docs/from-webdataset.md")
+    ids = names["batch"]["input_ids"][0].tolist()
+    assert (ids[0], ids[2], ids[-1], len(ids)) == (101, 102, 0, 77)
+    assert names["loss"].isfinite()
+    assert names["loader"].stats()["steps"] == 8
+
+
+def test_captioning():
+    assert run_page("docs/captioning.md")["samples"][0]["caption"] == "coffee, 600 by 400 pixels"
+
+
+def test_commands():
+    assert len(run_page("docs/commands.md")["paths"]) == 3
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [each.lower().replace(" ", "-") for each in headings], (
+                    page,
+                    anchor,
+                )
+
+
+@pytest.fixture
+def other_data(tmp_path):
+    rows, speech = [], []
+    for n in range(8):
+        size = (1300, 650) if n == 0 else (24 + n, 16)
+        save(tmp_path / f"{n}.jpg", encode(photo("coffee").resize(size)))
+        rows.append(
+            {"id": n, "image": f"{n}.jpg", "rejected": n == 3, "turns": ["?"] * (n % 4 + 2)}
+        )
+        np.save(f"{n}.npy", np.random.default_rng(n).random((3, n + 1), np.float32))
+        speech.append({"id": n, "emb": f"{n}.npy", "frames": 250 * n, "text": "é" * n})
+    for name, content in (("rows", rows), ("speech", speech)):
+        save(tmp_path / f"{name}.jsonl", "\n".join(map(json.dumps, content)).encode())
+    clip = make_video(tmp_path / "clip.mp4", 45)
+    ss.write(({"__key__": str(n), "mp4": clip} for n in range(5)), "videos", shard_samples=3)
+    return {**run_page("docs/other-data.md"), "rows": rows, "spoken": speech}
+
+
+def test_annotated_images(other_data):
+    expected, turns = [[]], 0
+    for row in other_data["rows"]:
+        if not row["rejected"]:
+            if turns + len(row["turns"]) > 8:
+                expected, turns = [*expected, []], 0
+            image = Image.open(row["image"])
+            image = (
+                image.resize((1024, 512), Image.Resampling.BICUBIC) if image.width > 1024 else image
+            )
+            expected[-1].append((row["id"], pil_to_tensor(image)))
+            turns += len(row["turns"])
+    for _ in ("cold", "warm"):
+        for batch, wanted in zip(other_data["labelling"], expected, strict=True):
+            for sample, (number, image) in zip(batch, wanted, strict=True):
+                assert sample["id"] == number and psnr(sample["image"], image) >= 50
+    check_resume_at_every_step(other_data["labelling"])
+
+
+def test_embeddings_with_text(other_data):
+    seen = []
+    for batch in run(other_data["speech"]):
+        for row, number in enumerate(batch["id"].tolist()):
+            array, padding = np.load(f"{number}.npy"), batch["emb"].shape[-1] - number - 1
+            assert batch["emb"][row].tolist() == np.pad(array, ((0, 0), (0, padding))).tolist()
+            assert batch["emb_mask"][row].tolist() == [True] * (number + 1) + [False] * padding
+            assert bytes(batch["input_ids"][row].tolist()).rstrip(b"\0").decode() == "é" * number
+            seen.append(number)
+    assert sorted(seen) == list(range(7))
+    check_resume_at_every_step(other_data["speech"])
+
+
+def test_video_clips(other_data):
+    from torchcodec.decoders import VideoDecoder
+
+    everything = torch.stack(list(VideoDecoder("clip.mp4")))
+    clips = [clip for batch in run(other_data["video"]) for clip in batch["video"]]
+    assert len(clips) == 4
+    for clip in clips:
+        start = frame_numbers(clip)[0]
+        assert start % 4 == 0 and torch.equal(clip, everything[start : start + 33])
+    check_resume_at_every_step(ss.recipe("clips", size=4))
+
+
+def test_a_map_style_dataset(other_data):
+    dataset, sampler = other_data["dataset"], other_data["sampler"]
+    batches = run(other_data["simulation"])
+    expected = torch.utils.data.DataLoader(dataset, 2, sampler=sampler)
+    for (data, metadata), (wanted, names) in zip(batches, expected, strict=True):
+        assert torch.equal(data["pressure"].cpu(), wanted["pressure"])
+        assert metadata == [{"run": name} for name in names["run"]]
+    check_resume_at_every_step(other_data["simulation"])
