@@ -234,3 +234,19 @@ def test_an_earlier_shards_iterator_never_gives_a_later_shards_samples(paths):
         shards = loader.by_shard()
         (first, stale), (_, current) = next(shards), next(shards)
         assert (keys(stale), first.complete, len(keys(current))) == ([], False, 9)
+
+
+def test_batches_from_processes_equal_those_from_threads():
+    rows = [
+        {
+            "same": torch.full((2, 3), n, dtype=torch.bfloat16).T,
+            "scalar": torch.tensor(n > 1),
+            "ragged": torch.ones(n),
+            "nested": [torch.ones(1)],
+            "text": "x" * n,
+            **({"rare": torch.ones(2)} if n == 1 else {}),
+        }
+        for n in range(4)
+    ]
+    chain = ss.samples(rows).tokenize("bytes", length=9, pad="longest").batch(4, pad="ragged")
+    assert plain(run(chain, processes=2)) == plain(run(chain))

@@ -60,6 +60,8 @@ class Planner:
         segment: Segment | None = None
         for stage in _stages_to_run(recipe):
             if not isinstance(stage, ItemStage):
+                if segment and isinstance(stage, Batch):
+                    segment.feeds_stacking = not (stage.collate or stage.cost)
                 segment = None
                 if batched and epoch_samples and not isinstance(stage, Compose):
                     raise ConfigError(f"with epoch_samples, put {stage.name}() before batch()")

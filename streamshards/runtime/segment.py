@@ -24,6 +24,7 @@ class Segment:
     on_device: bool
     devices: Mapping[str, torch.device]
     stages: list[tuple[ItemStage, int, StageStats]] = field(default_factory=list)
+    feeds_stacking: bool = False  # nothing but the default collate will see its samples
 
     @property
     def runs_user_code(self) -> bool:

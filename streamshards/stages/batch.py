@@ -11,6 +11,7 @@ from ..errors import BadData, ConfigError, check_callable, check_int
 from ..items import Item
 from .base import ItemStage, Place, Stage
 from .containers import is_tensordict
+from .packed import stack_packed, unpack
 from .tokenize import Tokenize
 
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -79,6 +80,11 @@ class Collate(ItemStage):
         batch: dict[str, Any] = {}
         for field in (*fields, *(name for name in self.batch.pad if name not in fields)):
             column = [sample.get(field) for sample in samples]
+            padded = field in self.batch.pad or (self.tokens and field in self.tokens.makes())
+            if not padded and (stacked := stack_packed(column)) is not None:
+                batch[field] = stacked
+                continue
+            column = list(map(unpack, column))
             if self.tokens and field in self.tokens.makes() and all(map(_is_array, column)):
                 fill = self.tokens.pad_id if field == "input_ids" else 0
                 batch[field], _ = _pad(column, field, fill, self.tokens.side)

@@ -81,7 +81,6 @@ class _File:
             map_size=_FIRST_MAP_SIZE,
             max_readers=1024,
             sync=False,
-            readahead=False,
         )
         self._env.reader_check()  # frees the slots of killed readers
         self._opened_as, self._writable = (os.getpid(), os.stat(self._path).st_ino), write
