@@ -21,7 +21,7 @@ from .geometry import UPRIGHT, Cut, Size, Turn
 
 # A JPEG is decoded at 1/2, 1/4 or 1/8 only if that leaves this many times the pixels wanted along
 # each side. The margins keep 50 dB and, with `fast`, 35 dB against a full decode.
-_MARGIN, _FAST_MARGIN = 3.0, 1.0
+_MARGIN, _FAST_MARGIN = 3.0, 1.125
 
 
 def colour_of(background: Any) -> tuple[int, int, int] | None:

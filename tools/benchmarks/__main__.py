@@ -8,6 +8,7 @@ from .measuring import FOLDER
 
 ON_THE_CPU = (
     "throughput",
+    "fast",
     "pixels",
     "overheads",
     "processes",

@@ -13,7 +13,6 @@ LABELS = {
     "dali": "DALI (CPU)",
     "webdataset_tuned": "webdataset, tuned",
     "streamshards": "streamshards",
-    "streamshards_fast": "streamshards, fast=True",
 }
 
 

@@ -12,7 +12,7 @@ from . import peers
 from .measuring import SAMPLES_A_SHARD, corpus, drain, race, ratio, reference_job
 
 
-def _runners(shards: list[str]) -> dict[str, Callable[[], int]]:
+def runners(shards: list[str], *names: str) -> dict[str, Callable[[], int]]:
     def checked(run: Callable[[], int]) -> int:
         delivered = run()
         assert delivered == len(shards) * SAMPLES_A_SHARD
@@ -23,23 +23,22 @@ def _runners(shards: list[str]) -> dict[str, Callable[[], int]]:
 
     others = {**peers.STOCK, "webdataset_tuned": peers.webdataset_tuned}
     runs = {name: functools.partial(peer, loader) for name, loader in others.items()}
-    for name, fast in (("streamshards", False), ("streamshards_fast", True)):
-        runs[name] = functools.partial(drain, reference_job(ss.shards(shards), fast=fast))
-    return {name: functools.partial(checked, run) for name, run in runs.items()}
+    runs["streamshards"] = functools.partial(drain, reference_job(ss.shards(shards)))
+    runs["fast"] = functools.partial(drain, reference_job(ss.shards(shards), fast=True))
+    return {name: functools.partial(checked, runs[name]) for name in names}
 
 
 def measure() -> dict[str, Any]:
     torch.set_num_threads(1)
-    figures = {}
+    figures, names = {}, (*peers.STOCK, "webdataset_tuned", "streamshards")
     for kind in ("small", "web"):
-        race(_runners(corpus("small")[:2]), rounds=1)
-        rates = race(_runners(corpus(kind)))
+        race(runners(corpus("small")[:2], *names), rounds=1)
+        rates = race(runners(corpus(kind), *names))
         best = max(peers.STOCK, key=rates.__getitem__)
         figures[kind] = {
             "samples/s": rates,
             "over webdataset": ratio(rates, "streamshards", "webdataset"),
             "over the best stock peer": ratio(rates, "streamshards", best),
-            "fast over the best stock peer": ratio(rates, "streamshards_fast", best),
             "over tuned webdataset": ratio(rates, "streamshards", "webdataset_tuned"),
         }
     return figures
