@@ -54,12 +54,12 @@ def order_and_layout(shards: list[str], scratch: Path) -> dict[str, Any]:
     }
 
 
-def time_with_the_gil(processes: int) -> dict[str, Any]:
+def time_with_the_gil() -> dict[str, Any]:
     """py-spy samples only the thread that holds the GIL, 500 times a second."""
     with tempfile.NamedTemporaryFile("r") as profile:
         sampler = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
         options = ["--rate=500", "--format=raw", f"--output={profile.name}"]
-        job = [sys.executable, "-m", __name__, str(processes)]
+        job = [sys.executable, "-m", __name__]
         done = subprocess.run([*sampler, *options, "--", *job], capture_output=True, text=True)
         stacks = [line.rpartition(" ") for line in profile.read().splitlines()]
     samples = next(int(line) for line in done.stdout.splitlines() if line.isdecimal())
@@ -86,15 +86,10 @@ def measure() -> dict[str, Any]:
         return {
             "reading and pairing": reading(shards),
             "order and layout": order_and_layout(shards, Path(scratch)),
-            "holding the GIL, threads": time_with_the_gil(0),
-            "holding the GIL, parent of processes": time_with_the_gil(2),
+            "holding the GIL": time_with_the_gil(),
             "200,000 shards": many_shards(shards, Path(scratch)),
         }
 
 
 if __name__ == "__main__":
-    print(
-        drain(
-            reference_job(ss.shards(corpus("small") * 3).shuffle(1000)), processes=int(sys.argv[1])
-        )
-    )
+    print(drain(reference_job(ss.shards(corpus("small") * 3).shuffle(1000))))
