@@ -116,3 +116,9 @@ def test_a_changed_manifest_is_not_resumed(tmp_path):
     assert next(iter(pipeline))["text"] == "tea"
     with pytest.raises(ss.StateError, match="changed"):
         pipeline.loader().load_state_dict(state)
+
+
+def test_a_file_of_no_bytes_is_no_empty_manifest(tmp_path):
+    with pytest.raises(ss.ConfigError, match="0 bytes"):
+        list(ss.manifest(save(tmp_path / "rows.jsonl", b"")))
+    assert list(ss.manifest(save(tmp_path / "rows.json", b"[]"))) == []

@@ -46,6 +46,8 @@ class Rows:
             self._index.flush()
         except (BadData, OSError, UnicodeError) as error:
             raise ConfigError(f"cannot read the manifest {path}: {describe(error)}") from None
+        if not start:
+            raise ConfigError(f"the manifest {path} is empty (0 bytes); for no rows, write []")
         self.digest = digest.hexdigest()[:16]
 
     def read(self, number: int) -> tuple[bytes, int]:
