@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 PROMPT = (
-    'This image has the alt-text: "{alt}". Write a fuller caption of the image in one or two '
-    "sentences, keeping the names and facts of the alt-text."
+    'The alt-text of this image is "{alt}". Rewrite it as one fuller sentence that keeps its names '
+    "and adds what you see."
 )
 PLAIN_PROMPT = "Write a caption of this image in one or two sentences."
 ALT_TOKENS = 128
