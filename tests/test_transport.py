@@ -164,6 +164,7 @@ def test_s3(expected, monkeypatch):
     moto = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
     moto.start()
     endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
     try:
         client = boto3.client("s3", endpoint_url=endpoint)
