@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import re
+import time
 import uuid
 from pathlib import Path
 from typing import BinaryIO
@@ -14,6 +15,12 @@ from .streams import LocalStream, Stream
 
 log = logging.getLogger("streamshards")
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(?:shard|[0-9a-f]{32}\.part)")
+
+
+def _mark_used(path: Path) -> None:
+    # The kernel's own "now" moves in ticks of milliseconds, which would tie quick uses.
+    now = time.time_ns()
+    os.utime(path, ns=(now, now))
 
 
 class ShardCache:
@@ -31,7 +38,7 @@ class ShardCache:
         except OSError:
             return None
         with contextlib.suppress(OSError):
-            os.utime(self.path(url))
+            _mark_used(self.path(url))
         return stream
 
     def forget(self, url: str) -> None:
@@ -49,7 +56,7 @@ class ShardCache:
         try:
             with contextlib.suppress(OSError):  # some network file systems cannot lock
                 fcntl.flock(folder, fcntl.LOCK_EX)
-            os.utime(part)
+            _mark_used(part)
             part.replace(self.path(url))
             shards = sorted(self._sweep())
             excess = 0 if self.size is None else sum(size for _, size, _ in shards) - self.size
