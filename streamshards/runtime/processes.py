@@ -25,7 +25,7 @@ import torch
 from ..concurrency import Cancelled
 from ..errors import DataError, StreamShardsError, describe
 from ..items import Chunk, Item
-from ..stages.packed import pack_fields
+from ..stages.blocks import gather
 from .segment import Segment, Timings
 
 SLOTS_A_CHILD = 2
@@ -213,8 +213,8 @@ def _answer(mailbox: _Mailbox, segments: list[Segment]) -> None:
         chunk.append(item := Item(value, url, key, salt, None))
         item.line = line
     timings = segments[index].run(chunk, seed_globals=True)
-    for item in chunk if segments[index].feeds_stacking else ():
-        item.value = pack_fields(item.value)
+    if segments[index].feeds_stacking:
+        gather([item.value for item in chunk if item.value is not None])
     results = [(item.value, item.url, item.key, item.error, _cause(item)) for item in chunk]
     try:
         mailbox.send((results, timings))

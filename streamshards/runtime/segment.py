@@ -1,5 +1,6 @@
 """Neighbouring per-item stages, fused into one function of a chunk."""
 
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -40,13 +41,22 @@ class Segment:
     def decodes_on_device(self) -> bool:
         return self.on_device and isinstance(self.stages[0][0], DecodeImage)
 
+    @functools.cached_property
+    def _rows_from(self) -> int:
+        """The first stage whose tensors only the default collate will look at."""
+        first = len(self.stages)
+        while self.feeds_stacking and first and self.stages[first - 1][0].handles_rows:
+            first -= 1
+        return first
+
     def run(self, chunk: Chunk, seed_globals: bool = False) -> Timings:
         timings = []
-        for stage, number, _ in self.stages:
+        for index, (stage, number, _) in enumerate(self.stages):
             chunk = [item for item in chunk if item.value is not None]
             start = time.perf_counter()
             if chunk:
-                stage.run(chunk, Place(number, self.batched, self.devices, seed_globals))
+                rows = index >= self._rows_from
+                stage.run(chunk, Place(number, self.batched, self.devices, seed_globals, rows))
             timings.append((len(chunk), time.perf_counter() - start))
         return timings
 

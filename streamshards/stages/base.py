@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
@@ -26,6 +26,7 @@ class Place(NamedTuple):
     batched: bool
     devices: Mapping[str, torch.device]
     seed_globals: bool
+    wants_rows: bool = False  # nothing but the default collate will look at its tensors
 
     def seed(self, item: Item) -> int:
         # The stem and not the URL, so that a mirror or a pipe of the same shard gives the same.
@@ -48,6 +49,9 @@ class Stage:
 @dataclass(frozen=True, repr=False)
 class ItemStage(Stage):
     """Works on each item alone, so that chunks can run in any thread or process."""
+
+    # It may be given rows (see `blocks`) in the fields that it does not read, and may make some.
+    handles_rows: ClassVar[bool] = False
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
         """The new value, or None to drop it. A dict may be changed in place."""
@@ -112,7 +116,7 @@ class ItemStage(Stage):
         return repr(self)
 
 
-def fields_of(sample: Mapping[str, Any], kinds: tuple[str, ...]) -> list[str]:
+def fields_of(sample: Iterable[str], kinds: tuple[str, ...]) -> list[str]:
     return [
         field for field in sample if field in kinds or ("." in field and kind_of(field) in kinds)
     ]

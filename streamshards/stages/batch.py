@@ -10,8 +10,8 @@ import torch
 from ..errors import BadData, ConfigError, check_callable, check_int
 from ..items import Item
 from .base import ItemStage, Place, Stage
+from .blocks import is_row, stack_rows, tensor_of
 from .containers import is_tensordict
-from .packed import stack_packed, unpack
 from .tokenize import Tokenize
 
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -64,7 +64,7 @@ class Collate(ItemStage):
         first = samples[0]
         if isinstance(first, Mapping) and not is_tensordict(first):
             return self._fields(samples)
-        if not isinstance(first, tuple | list):
+        if is_row(first) or not isinstance(first, tuple | list):
             return _stack(samples, "the samples")
         if any(len(sample) != len(first) for sample in samples):
             raise BadData("the samples are tuples of different lengths")
@@ -80,12 +80,10 @@ class Collate(ItemStage):
         batch: dict[str, Any] = {}
         for field in (*fields, *(name for name in self.batch.pad if name not in fields)):
             column = [sample.get(field) for sample in samples]
-            padded = field in self.batch.pad or (self.tokens and field in self.tokens.makes())
-            if not padded and (stacked := stack_packed(column)) is not None:
-                batch[field] = stacked
-                continue
-            column = list(map(unpack, column))
-            if self.tokens and field in self.tokens.makes() and all(map(_is_array, column)):
+            is_tokens = self.tokens and field in self.tokens.makes()
+            if is_tokens or field in self.batch.pad:
+                column = list(map(tensor_of, column))
+            if self.tokens and is_tokens and all(map(_is_array, column)):
                 fill = self.tokens.pad_id if field == "input_ids" else 0
                 batch[field], _ = _pad(column, field, fill, self.tokens.side)
             elif field in self.batch.pad:
@@ -108,6 +106,10 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 def _stack(column: Sequence[Any], what: str) -> Any:
+    if tuple in set(map(type, column)):
+        if (stacked := stack_rows(column)) is not None:
+            return stacked
+        column = list(map(tensor_of, column))
     if all(map(_is_array, column)) or all(map(is_tensordict, column)):
         shapes = {value.shape for value in column}
         if len(shapes) > 1:

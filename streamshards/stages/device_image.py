@@ -41,7 +41,8 @@ class DecodeImageOnDevice(DecodeImage):
         done = set()
         for (item, (field, header)), image in zip(taken.items(), images):
             if image is not None and image.shape == (3, header.height, header.width):
-                cut, turn = self.plan(*header, place.seed(item) if self.is_random else 0)
+                seed = place.seed(item) if self.is_random else 0
+                cut, turn = self.framing.plan(header.height, header.width, header.turn, seed)
                 image = resize.resize_tensor(image, cut, as_float=True) if cut else image
                 del item.value[field]
                 item.value["image"] = self.framed(resize.turned_tensor(image, turn))

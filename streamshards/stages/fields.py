@@ -24,6 +24,7 @@ def _needs(all_choices: Any) -> tuple[Need, ...]:
 @dataclass(frozen=True, repr=False)
 class Rename(ItemStage):
     name = "rename"
+    handles_rows = True
     names: dict[str, str]
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
@@ -42,6 +43,7 @@ class Rename(ItemStage):
 @dataclass(frozen=True, repr=False)
 class Keep(ItemStage):
     name = "keep"
+    handles_rows = True
     fields: tuple[str, ...]
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
@@ -51,6 +53,7 @@ class Keep(ItemStage):
 @dataclass(frozen=True, repr=False)
 class ToTuple(ItemStage):
     name = "to_tuple"
+    handles_rows = True
     fields: tuple[str, ...]
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:

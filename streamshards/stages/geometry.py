@@ -29,6 +29,10 @@ class Cut(NamedTuple):
     rows: Axis
     columns: Axis
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.window[1], self.columns.window[1]
+
 
 class Turn(NamedTuple):
     """From stored to upright: first the transposition, then the flips."""
@@ -48,6 +52,35 @@ EXIF_TURNS = {
     7: Turn(True, True, True),
     8: Turn(True, True, False),
 }
+
+
+class Framing(NamedTuple):
+    """The settings that say what is kept of a picture."""
+
+    size: Size | None
+    crop: str
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: float
+
+    def plan(self, height: int, width: int, turn: Turn, seed: int) -> tuple[Cut | None, Turn]:
+        """The cut of the stored picture, and how to turn the result."""
+        if self.size is None:
+            return None, turn
+        if turn.transpose:
+            height, width = width, height
+        out = as_pair(self.size)
+        if self.crop == "center":
+            cut = center(height, width, out)
+        elif self.crop == "random":
+            cut = random_region(height, width, out, self.scale, self.ratio, seed)
+        else:
+            cut = inside(height, width, out, enlarge=self.crop == "pad")
+        if turn != UPRIGHT:
+            cut = as_stored(cut, height, width, turn)
+        if self.flip and uniform(seed, 0) < self.flip:
+            turn = turn._replace(flip_columns=not turn.flip_columns)
+        return cut, turn
 
 
 def check_size(size: Any) -> Size:

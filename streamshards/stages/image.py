@@ -1,7 +1,8 @@
 """The `decode_image` stage."""
 
-import contextlib
 import dataclasses
+import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,12 @@ from PIL import Image, ImageColor
 from ..errors import BadData, ConfigError, check_callable, check_choice
 from ..items import Chunk, Item
 from ..limits import DEFAULT_LIMITS, Limits
-from ..seeds import uniform
 from ..sources.names import IMAGE_FIELDS, Need
 from . import geometry, jpeg, pillow, resize
 from .base import ItemStage, Place, fields_of, missing
-from .geometry import UPRIGHT, Cut, Size, Turn
-
-# A JPEG is decoded at 1/2, 1/4 or 1/8 only if that leaves this many times the pixels wanted along
-# each side. The margins keep 50 dB and, with `fast`, 35 dB against a full decode.
-_MARGIN, _FAST_MARGIN = 3.0, 1.125
+from .blocks import rows_of
+from .geometry import Cut, Framing, Size, Turn
+from .jpeg_chunks import Job, decode_all, job_for, room_for, usual_job_for
 
 
 def colour_of(background: Any) -> tuple[int, int, int] | None:
@@ -38,6 +36,7 @@ def colour_of(background: Any) -> tuple[int, int, int] | None:
 @dataclass(frozen=True, repr=False)
 class DecodeImage(ItemStage):
     name = "decode_image"
+    handles_rows = True
     size: Size | None = None
     field: str | None = None
     crop: str = "center"
@@ -81,30 +80,55 @@ class DecodeImage(ItemStage):
     def makes(self) -> tuple[str, ...]:
         return ("image",)
 
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.size, self.crop, self.scale, self.ratio, self.flip)
+
     def run(self, items: Chunk, place: Place) -> None:
-        """Plain JPEGs go in three loops. Decoding empties the processor's caches, so Python code
-        between two images costs several times what it does in a loop of its own."""
-        jobs = {}
-        for item in () if self.size is None else items:
-            with contextlib.suppress(Exception):  # `apply` takes the rest, and words complaints
-                data = item.value[field := self.find(item.value)]
-                if header := jpeg.read_header(data, self.exif):
-                    pillow.check_pixels(header.height, header.width, self.limits)
-                    cut, turn = self.plan(*header, place.seed(item) if self.is_random else 0)
-                    assert cut is not None
-                    shrink = self._shrink(cut)
-                    jobs[item] = field, data, header, shrink, resize.Resizing(cut, shrink), turn
-        done = {}
-        for item, (_, data, header, shrink, resizing, turn) in jobs.items():
+        if self.size is None or not resize.HAS_BOX_RESIZER:
+            self.run_each(items, place)
+            return
+        framing, fast, limits, is_random = self.framing, self.fast, self.limits, self.is_random
+        groups: dict[tuple[int, int], list[tuple[bytes, Job, Item, str]]] = defaultdict(list)
+        others = []
+        for item in items:
             try:
-                if (pixels := jpeg.decode(data, header, shrink)) is not None:
-                    done[item] = resize.turned(resizing(pixels), turn)
+                data = item.value[field := self.find(item.value)]
+                job = None
+                if type(data) is bytes and (header := jpeg.read_header(data, self.exif)):
+                    pillow.check_pixels(header.height, header.width, limits)
+                    if is_random:
+                        job = job_for(header, framing, fast, place.seed(item))
+                    else:
+                        job = usual_job_for(header, framing, fast, 0)
             except Exception as error:
                 self.blame(item, error, place)
-        for item, planes in done.items():
-            del item.value[jobs[item][0]]
-            item.value["image"] = self.framed(torch.from_numpy(planes))
-        self.run_each([item for item in items if item not in done and not item.error], place)
+                continue
+            if job:
+                groups[job.upright_shape].append((data, job, item, field))
+            else:
+                others.append(item)
+        for group in groups.values():
+            self._run_jpegs(group, place)
+        self.run_each(others, place)
+
+    def _run_jpegs(self, group: list[tuple[bytes, Job, Item, str]], place: Place) -> None:
+        payloads, jobs, items, fields = zip(*group)
+        block, failures = decode_all(payloads, jobs)
+        images: list[Any] = rows_of(block)
+        if not place.wants_rows or self.crop == "pad":
+            # Copies, so that one image that is kept does not keep the whole block.
+            images = [self.framed(torch.from_numpy(planes.copy())) for planes in block]
+        for index, (item, field, image) in enumerate(zip(items, fields, images)):
+            data = item.value.pop(field)
+            try:
+                if index in failures:
+                    if error := failures[index]:
+                        raise error
+                    image = self._with_pillow(data, place.seed(item))
+                item.value["image"] = image
+            except Exception as error:
+                self.blame(item, error, place)
 
     def apply(self, value: Any, item: Item, place: Place) -> Any:
         data = value.pop(self.find(value))
@@ -120,7 +144,7 @@ class DecodeImage(ItemStage):
             if self.field not in sample:
                 raise missing(f"field {self.field!r}", sample)
             return self.field
-        found = fields_of(sample, IMAGE_FIELDS) or [
+        found = _image_fields(tuple(sample)) or [
             field for field, data in sample.items() if _holds_images(field, data)
         ]
         if not found:
@@ -137,39 +161,25 @@ class DecodeImage(ItemStage):
             if not isinstance(data, bytearray | memoryview):
                 raise BadData(f"the image must be encoded bytes, not {type(data).__name__}")
             data = bytes(data)
-        pixels, cut, shrink = None, None, 1
         if header := jpeg.read_header(data, self.exif):
             pillow.check_pixels(header.height, header.width, self.limits)
-            cut, turn = self.plan(*header, seed)
-            shrink = self._shrink(cut)
-            pixels = jpeg.decode(data, header, shrink)
-        if pixels is None:
-            image, turn = pillow.decode(data, self.exif, self.background, self.limits)
-            (cut, turn), shrink = self.plan(image.height, image.width, turn, seed), 1
-            pixels = np.array(image.convert("RGBX"))
+            cut, turn = self.framing.plan(header.height, header.width, header.turn, seed)
+            decoding = jpeg.decoding_for(header, cut if resize.HAS_BOX_RESIZER else None, self.fast)
+            pixels = jpeg.decode(data, decoding, room_for(decoding.shape))
+            if pixels is not None:
+                return self._finished(pixels, cut, decoding.shrink, turn)
+        return self._with_pillow(data, seed)
+
+    def _with_pillow(self, data: bytes, seed: int) -> Any:
+        image, turn = pillow.decode(data, self.exif, self.background, self.limits)
+        cut, turn = self.framing.plan(image.height, image.width, turn, seed)
+        return self._finished(np.array(image.convert("RGBX")), cut, 1, turn)
+
+    def _finished(self, pixels: resize.Pixels, cut: Cut | None, shrunk: int, turn: Turn) -> Any:
         if self.transform:
             return self.transform(_as_image(pixels, turn))
-        planes = resize.Resizing(cut, shrink)(pixels) if cut else pixels.transpose(2, 0, 1)[:3]
-        return self.framed(torch.from_numpy(resize.turned(planes, turn)))
-
-    def plan(self, height: int, width: int, turn: Turn, seed: int) -> tuple[Cut | None, Turn]:
-        """The cut of the stored picture, and how to turn the result."""
-        if self.size is None:
-            return None, turn
-        if turn.transpose:
-            height, width = width, height
-        out = geometry.as_pair(self.size)
-        if self.crop == "center":
-            cut = geometry.center(height, width, out)
-        elif self.crop == "random":
-            cut = geometry.random_region(height, width, out, self.scale, self.ratio, seed)
-        else:
-            cut = geometry.inside(height, width, out, enlarge=self.crop == "pad")
-        if turn != UPRIGHT:
-            cut = geometry.as_stored(cut, height, width, turn)
-        if self.flip and uniform(seed, 0) < self.flip:
-            turn = turn._replace(flip_columns=not turn.flip_columns)
-        return cut, turn
+        planes = resize.resized(pixels, cut, shrunk) if cut else pixels.transpose(2, 0, 1)[:3]
+        return self.framed(torch.from_numpy(resize.turned(planes, turn).copy()))
 
     def framed(self, image: torch.Tensor) -> torch.Tensor:
         if self.crop != "pad" or self.size is None:
@@ -182,15 +192,10 @@ class DecodeImage(ItemStage):
         canvas[:, top : top + rows, left : left + columns] = image
         return canvas
 
-    def _shrink(self, cut: Cut | None) -> int:
-        if cut is None or not resize.HAS_BOX_RESIZER:
-            return 1
-        rows, columns = cut
-        spare = min(rows.region[1] / rows.resized, columns.region[1] / columns.resized)
-        spare /= _FAST_MARGIN if self.fast else _MARGIN
-        if min(rows.region[1], columns.region[1]) < 64:
-            return 1
-        return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+
+@functools.lru_cache(256)
+def _image_fields(fields: tuple[str, ...]) -> list[str]:
+    return fields_of(fields, IMAGE_FIELDS)
 
 
 def _holds_images(field: str, data: Any) -> bool:

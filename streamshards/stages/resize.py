@@ -1,7 +1,7 @@
 """Antialiased bicubic resizing of uint8 pixels."""
 
 import math
-import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from .geometry import UPRIGHT, Axis, Cut, Turn
+from .geometry import Axis, Cut, Turn
 
 try:
     from cykooz_resizer import FilterType, ResizeAlg, ResizeOptions, rust_lib
@@ -22,39 +22,35 @@ except ImportError:  # it has no wheels for Linux on Arm
     HAS_BOX_RESIZER = False
 
 Pixels = NDArray[np.uint8]
-_local = threading.local()
 _MOST_WASTE = 8
 
 
-class Resizing:
-    """A cut, made ready for pixels that are `shrunk` times smaller than its picture."""
-
-    __slots__ = ("_cut", "_options", "_shape")
-
-    def __init__(self, cut: Cut, shrunk: int) -> None:
-        self._cut, self._shape = cut, (cut.rows.window[1], cut.columns.window[1], 4)
-        if HAS_BOX_RESIZER:
-            (top, height), (left, width) = _box(cut.rows, shrunk), _box(cut.columns, shrunk)
-            self._options = _BICUBIC.set_crop_box(left, top, width, height)
-
-    def __call__(self, pixels: Pixels) -> Pixels:
-        """From H x W x 4 to a 3 x h x w view, which the thread's next call overwrites."""
-        if not HAS_BOX_RESIZER:
-            return resize_tensor(torch.from_numpy(pixels).permute(2, 0, 1), self._cut)[:3].numpy()
-        target = getattr(_local, "target", None)
-        if target is None or target.shape != self._shape:
-            target = _local.target = _Target(self._shape)
-        target.resize(_view(pixels), target.view, self._options)
-        return target.planes
+def resized(pixels: Pixels, cut: Cut, shrunk: int) -> Pixels:
+    """From H x W x 4 pixels, `shrunk` times smaller than the cut's picture, to a 3 x h x w view."""
+    if not HAS_BOX_RESIZER:
+        return resize_tensor(torch.from_numpy(pixels).permute(2, 0, 1), cut)[:3].numpy()
+    out = np.empty((*cut.shape, 4), np.uint8)
+    new_resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, shrunk))
+    return out.transpose(2, 0, 1)[:3]
 
 
-class _Target:
-    """A thread's resizer and output. The library's Python wrapper would only add time."""
+def new_resizer() -> Callable[[Any, Any, Any], None]:
+    """Takes two views and options, in one thread. The library's own wrapper would only add time."""
+    resize: Callable[[Any, Any, Any], None] = rust_lib.RustResizer().resize_pil
+    return resize
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        out = np.empty(shape, np.uint8)
-        self.shape, self.view, self.planes = shape, _view(out), out.transpose(2, 0, 1)[:3]
-        self.resize = rust_lib.RustResizer().resize_pil
+
+def view(buffer: Pixels, shape: tuple[int, ...]) -> Any:
+    """The start of `buffer` as a picture of four bytes a pixel."""
+    # CMYK has four channels and no alpha, and both Pillow and the resizer use it in place.
+    image = Image.frombuffer("CMYK", (shape[1], shape[0]), buffer, "raw", "CMYK", 0, 1)
+    image.readonly = 0
+    return rust_lib.PilImageWrapper(image)
+
+
+def options_for(cut: Cut, shrunk: int) -> Any:
+    (top, height), (left, width) = _box(cut.rows, shrunk), _box(cut.columns, shrunk)
+    return _BICUBIC.set_crop_box(left, top, width, height)
 
 
 def resize_tensor(images: torch.Tensor, cut: Cut, as_float: bool = False) -> torch.Tensor:
@@ -75,25 +71,16 @@ def resize_tensor(images: torch.Tensor, cut: Cut, as_float: bool = False) -> tor
     return images.narrow(-2, *rows.window).narrow(-1, *columns.window)
 
 
-def turned(planes: Pixels, turn: Turn) -> Pixels:
-    """A contiguous copy of 3 x H x W pixels, upright."""
-    if turn != UPRIGHT:
-        planes = planes.transpose(0, 2, 1) if turn.transpose else planes
-        planes = planes[:, :: -1 if turn.flip_rows else 1, :: -1 if turn.flip_columns else 1]
-    return planes.copy()
+def turned(planes: NDArray[Any], turn: Turn) -> NDArray[Any]:
+    """An upright view of 3 x H x W pixels."""
+    planes = planes.transpose(0, 2, 1) if turn.transpose else planes
+    return planes[:, :: -1 if turn.flip_rows else 1, :: -1 if turn.flip_columns else 1]
 
 
 def turned_tensor(planes: torch.Tensor, turn: Turn) -> torch.Tensor:
     planes = planes.transpose(1, 2) if turn.transpose else planes
     axes = [axis for axis, flip in ((1, turn.flip_rows), (2, turn.flip_columns)) if flip]
     return (planes.flip(axes) if axes else planes).contiguous()
-
-
-def _view(pixels: Any) -> Any:
-    # CMYK has four channels and no alpha, and both Pillow and the resizer use it in place.
-    image = Image.frombuffer("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK", 0, 1)
-    image.readonly = 0
-    return rust_lib.PilImageWrapper(image)
 
 
 def _box(axis: Axis, shrunk: int) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from .base import ItemStage, Place, fields_of, missing
 @dataclass(frozen=True, repr=False)
 class AltText(ItemStage):
     name = "alt_text"
+    handles_rows = True
     field: str | None = None
     missing: str = "error"
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)

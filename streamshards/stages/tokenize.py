@@ -1,6 +1,8 @@
 """The `tokenize` stage."""
 
 import dataclasses
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from ..items import Chunk
 from ..sources.names import Need
 from ..sources.text import mend_surrogates
 from .base import ItemStage, Place, missing
+from .blocks import rows_of
 from .text import as_text
 from .tokenizers import Encoder
 
@@ -19,6 +22,7 @@ from .tokenizers import Encoder
 @dataclass(frozen=True, repr=False)
 class Tokenize(ItemStage):
     name = "tokenize"
+    handles_rows = True
     encoder: Encoder = dataclasses.field(repr=False)
     tokenizer: str
     length: int
@@ -46,33 +50,42 @@ class Tokenize(ItemStage):
         good, texts = [], []
         for item in items:
             try:
-                texts.append(self._texts(item.value, place.batched))
+                texts.append(self._text(item.value, place.batched))
                 good.append(item)
             except Exception as error:
                 self.blame(item, error, place)
+        if not good:
+            return
+        results: Iterable[Iterable[Any]]
         if place.batched:
-            results = [self._padded(self.encoder.encode(each)) for each in texts]
+            results = [map(torch.from_numpy, self._padded(each)) for each in texts]
+        elif self.pad == "longest":
+            arrays = [np.array(ids, np.int64) for ids in self.encoder.encode(texts)]
+            results = [map(torch.from_numpy, (ids, np.ones_like(ids))) for ids in arrays]
+        elif place.wants_rows:
+            results = zip(*map(rows_of, self._padded(texts)))
         else:
-            rows = self.encoder.encode([text for (text,) in texts]) if texts else []
-            if self.pad == "length":
-                results = list(zip(*self._padded(rows)))
-            else:
-                results = [(np.array(row, np.int64), np.ones(len(row), np.int64)) for row in rows]
-        for item, (ids, mask) in zip(good, results):
-            item.value["input_ids"] = torch.from_numpy(ids)
-            item.value["attention_mask"] = torch.from_numpy(mask)
+            results = [map(torch.from_numpy, both) for both in zip(*self._padded(texts))]
+        for item, result in zip(good, results):
+            item.value["input_ids"], item.value["attention_mask"] = result
 
-    def _texts(self, sample: dict[str, Any], batched: bool) -> list[str]:
+    def _text(self, sample: dict[str, Any], batched: bool) -> Any:
         if self.field not in sample:
             raise BadData(f"{missing(f'field {self.field!r}', sample)}; alt_text() sets 'text'")
-        values = sample[self.field] if batched else [sample[self.field]]
-        return [mend_surrogates(as_text(value)) for value in values]
+        if batched:
+            return [mend_surrogates(as_text(value)) for value in sample[self.field]]
+        return mend_surrogates(as_text(sample[self.field]))
 
-    def _padded(self, rows: list[list[int]]) -> tuple[Any, Any]:
+    def _padded(self, texts: list[str]) -> tuple[Any, Any]:
+        """The ids and the mask. NumPy would let go of the GIL at each step, so `array` fills them."""
+        rows = self.encoder.encode(texts)
         width = self.length if self.pad == "length" else max(map(len, rows), default=0)
-        lengths = np.array([len(row) for row in rows], np.int64)[:, None]
-        steps = np.arange(width)
-        real = steps >= width - lengths if self.side == "left" else steps < lengths
-        ids = np.full(real.shape, self.pad_id, np.int64)
-        ids[real] = [token for row in rows for token in row]
-        return ids, real.astype(np.int64)
+        ids, mask = (array("q", [fill]) * (len(rows) * width) for fill in (self.pad_id, 0))
+        ones, left = array("q", [1]) * width, self.side == "left"
+        for number, row in enumerate(rows):
+            count = len(row)
+            start = number * width + (width - count if left else 0)
+            ids[start : start + count] = array("q", row)
+            mask[start : start + count] = ones[:count]
+        shape = len(rows), width
+        return np.ndarray(shape, np.int64, ids), np.ndarray(shape, np.int64, mask)
