@@ -4,8 +4,13 @@ Saved states rely on these functions: a change to one is a change of the state f
 """
 
 import hashlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
 
 _MASK = (1 << 64) - 1
+_AT_A_TIME = 480  # NumPy keeps the GIL for up to 500 numbers
 
 
 def stable_hash(*parts: int | str | None) -> int:
@@ -23,6 +28,19 @@ def scramble(seed: int, counter: int) -> int:
 
 def uniform(seed: int, counter: int) -> float:
     return (scramble(seed, counter) >> 11) / (1 << 53)
+
+
+def uniforms(seed: int, first: int) -> Iterator[float]:
+    """`uniform(seed, counter)` from the counter `first` on, worked out many at a time."""
+
+    def block(start: int) -> list[float]:
+        value = np.arange(start + 1, start + _AT_A_TIME + 1, dtype=np.uint64)
+        value = value * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed & _MASK)
+        value = (value ^ value >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+        value = (value ^ value >> 27) * np.uint64(0x94D049BB133111EB)
+        return list((((value ^ value >> 31) >> 11) / (1 << 53)).tolist())
+
+    return itertools.chain.from_iterable(map(block, itertools.count(first, _AT_A_TIME)))
 
 
 def permuted(index: int, size: int, seed: int) -> int:

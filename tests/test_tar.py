@@ -26,9 +26,16 @@ class Dribble(io.BytesIO):
         return super().read(random.Random(self.tell()).choice((1, 100, 512, 700, 5000)))
 
 
+def members_of(reader):
+    return [
+        (name, problem or (reader.payload() if payload is None else payload))
+        for name, _, payload, problem in reader
+    ]
+
+
 def read(data, **limits):
     reader = TarReader(Dribble(data), ss.Limits(**limits))
-    return [(name, problem or reader.payload()) for name, _, problem in reader]
+    return members_of(reader)
 
 
 def random_archive(seed):
@@ -154,7 +161,7 @@ def test_old_and_large_number_forms():
 
 def test_limits_refuse_before_reading():
     huge = with_header(tar([("a.x", b"")]), 124, b"\x80" + (1 << 60).to_bytes(11, "big"))
-    assert "member_bytes" in next(iter(TarReader(io.BytesIO(huge), ss.Limits())))[2]
+    assert "member_bytes" in next(iter(TarReader(io.BytesIO(huge), ss.Limits())))[3]
     with pytest.raises(BadData, match="header_bytes"):
         read(with_header(huge, 156, b"x"))
     with pytest.raises(BadData, match="decompressed_bytes"):

@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
         try:
             with contextlib.closing(transport.open(url, 0, scope)) as stream:
                 members = TarReader(stream, DEFAULT_LIMITS)
-                parts = (split_name(name, is_last_dot(options.split)) for name, _, _ in members)
+                parts = (split_name(name, is_last_dot(options.split)) for name, *_ in members)
                 return len({part[0] for part in parts if part})
         except (BadData, OSError) as error:
             return broken_shard(url, describe(error)).record()

@@ -13,14 +13,14 @@ from typing import Any
 
 from ..errors import ShardError, bad_sample, broken_shard
 from ..items import Chunk, Item, Position
-from ..seeds import uniform
+from ..seeds import uniforms
 from ..sources.pairing import Entry
 from ..sources.shards import OpenShard
 from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Account, Ledger, Mark
 from .node import CHUNK_ITEMS, Chunks
 from .split import Work
 
-_CHUNK_BYTES = 1 << 20  # small enough to be used while it is still in the processor's cache
+_CHUNK_BYTES = 3 << 20
 _AT_ONCE = -(1 << 62)
 
 
@@ -75,10 +75,11 @@ class Opener:
 class _Lane:
     """An open shard and its next entry."""
 
-    __slots__ = ("account", "head", "order", "shard")
+    __slots__ = ("account", "head", "is_shared", "order", "shard")
 
     def __init__(self, work: Work, shard: OpenShard, order: int) -> None:
         self.account, self.shard, self.order = Account(work), shard, order
+        self.is_shared = bool(work.shares)
         self.head: Any = shard.next()
 
     def tick(self) -> int:
@@ -86,7 +87,7 @@ class _Lane:
             return _AT_ONCE
         account = self.account
         number: int = self.head.number
-        return account.base + (account.work.kept_before(number) if account.work.shares else number)
+        return account.base + (account.work.kept_before(number) if self.is_shared else number)
 
 
 class Window:
@@ -107,29 +108,36 @@ class Window:
         lanes, held, ledger, opener = self._lanes, self._held, self._ledger, self._opener
         size, width, salt, record = self._size, self._width, self._salt, ledger.events.append
         step, clock = self._state["step"], self._state["clock"]
+        draws, more = uniforms(self._seed, step), True
         while True:
             while len(held) < size:
-                while len(lanes) < width and opener.prepare(1):
+                while more and len(lanes) < width and (more := opener.prepare(1)):
                     self._open(clock)
                 if not lanes:
                     break
-                tick, _, lane = heapq.heappop(lanes)
+                tick, order, lane = lanes[0]
                 if tick == _AT_ONCE:
+                    heapq.heappop(lanes)
                     step += 1
+                    next(draws)
                     record((BROKE, lane.account, 0, clock))
                     opener.release(lane.shard)
                     yield item_of(lane.head, lane.shard.url, salt, Mark(ledger, step)), 0
                     continue
                 clock = tick if tick > clock else clock
                 self._hold(lane, tick)
-                self._queue(lane)
+                if type(head := lane.head) is Entry and not lane.is_shared:
+                    heapq.heapreplace(lanes, (lane.account.base + head.number, order, lane))
+                else:
+                    heapq.heappop(lanes)
+                    self._queue(lane)
             if not held:
                 return
             index = 0
             if size > 1:
                 # Leaning to old samples bounds their stay to three windows, and so what a resume
                 # must pass over. Once all is read the draw is even.
-                draw = uniform(self._seed, step)
+                draw = next(draws)
                 reading = lanes or opener.prepare(1)
                 index = int(len(held) * (draw * math.sqrt(draw) if reading else draw))
             _, _, entry, lane = held.pop(index)
@@ -164,8 +172,11 @@ class Window:
         self._queue(lane)
 
     def _hold(self, lane: _Lane, tick: int) -> None:
-        entry = lane.head
-        insort(self._held, (tick, lane.order, entry, lane))
+        entry, held = lane.head, self._held
+        if held and (tick, lane.order) < held[-1]:
+            insort(held, (tick, lane.order, entry, lane))
+        else:
+            held.append((tick, lane.order, entry, lane))
         lane.head = head = lane.shard.next()
         cursors = entry.cursor, (head if type(head) is Entry else entry).cursor
         self._ledger.events.append((READ, lane.account, entry.number, cursors))

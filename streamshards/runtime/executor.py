@@ -20,7 +20,7 @@ from .stats import StageStats, Stats
 from .threads import Task, ThreadPool, keep_torch_to_this_thread
 
 # Long enough to hide the cost of a hand-over, short enough to share out the end of an epoch.
-_TASK_SECONDS = 0.04
+_TASK_SECONDS = 0.1
 
 
 class Executor:

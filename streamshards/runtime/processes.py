@@ -5,7 +5,6 @@ has two slots, so that it has a chunk to go on with while the parent collects th
 """
 
 import contextlib
-import io
 import multiprocessing
 import os
 import pickle
@@ -17,6 +16,7 @@ import struct
 import tempfile
 import threading
 import traceback
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -66,11 +66,11 @@ class _Mailbox:
                 buffers.append(buffer.raw())
             return small
 
-        body = io.BytesIO()
-        _Pickler(body, 5, buffer_callback=in_band).dump(message)
-        buffers.append(body.getbuffer())
-        _transfer(os.pwritev, self._memory, buffers)
-        sizes = [len(buffers), *(buffer.nbytes for buffer in buffers)]
+        # The pickle's pieces go out as they are: joining them would hold the GIL.
+        pieces: list[bytes] = []
+        _Pickler(SimpleNamespace(write=pieces.append), 5, buffer_callback=in_band).dump(message)
+        _transfer(os.pwritev, self._memory, [*buffers, *(memoryview(each) for each in pieces)])
+        sizes = [len(buffers) + 1, *(buffer.nbytes for buffer in buffers), sum(map(len, pieces))]
         self.link.sendall(struct.pack(f"<{len(sizes)}Q", *sizes))
 
     def receive(self) -> Any:

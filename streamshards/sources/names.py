@@ -10,6 +10,7 @@ TEXT_FIELDS = ("json", "txt")
 VIDEO_FIELDS = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
 ARRAY_FIELDS = ("npy", "npz", "safetensors", "pt", "pth")
 
+_USUAL_FIELDS = frozenset((*IMAGE_FIELDS, *TEXT_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS, "cls"))
 _LITTER_FIELDS = ("db", "ini", "identifier")
 _LITTER_FILE = re.compile(r"(?i)(?:eh)?thumbs\.db$|desktop\.ini$|.*[:\uf03a]zone\.identifier$")
 _LITTER_FOLDER = re.compile(
@@ -45,6 +46,9 @@ def is_last_dot(split: str) -> bool:
 
 def split_name(name: str, last_dot: bool) -> tuple[str, str] | None:
     """The key and the field, or None for what is no part of any sample."""
+    key, _, field = name.removeprefix("./").partition(".")
+    if field in _USUAL_FIELDS and key and "/" not in key and "\\" not in key:
+        return key, field
     while name[:2] in ("./", ".\\"):
         name = name[2:]
     start = 0

@@ -62,7 +62,7 @@ class Pairing:
         meets: dict[str, int] = {}
         run = cursor[1] - 1
         entry: Entry | None = None
-        for name, offset, problem in tar:
+        for name, offset, payload, problem in tar:
             parts = split_name(name, last_dot)
             if parts is None:
                 continue
@@ -96,7 +96,7 @@ class Pairing:
             elif field in sample:
                 entry.problem = f"the member {name!r} comes twice"
             else:
-                sample[field] = payload = tar.payload()
+                sample[field] = payload = tar.payload() if payload is None else payload
                 entry.size += len(payload)
         # The last sample is as complete as those before it, and keeps its place among them.
         rest = [*waiting.entries.values(), *([entry] if entry else [])]
@@ -133,7 +133,7 @@ def find_last_runs(tar: TarReader, last_dot: bool) -> dict[str, int]:
     """The last run of each key, from the headers. Empty if it starts sorted, or is compressed."""
     last_runs: dict[str, int] = {}
     run, members, previous = -1, 0, None
-    for name, _, _ in tar:
+    for name, _, _, _ in tar:
         if tar.compressed:
             return {}
         if parts := split_name(name, last_dot):

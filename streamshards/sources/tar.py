@@ -1,7 +1,13 @@
 """A streaming tar reader that tells a whole archive from a cut or damaged one."""
 
+import contextlib
 import functools
+import itertools
+import re
+import struct
+import time
 from collections.abc import Iterator
+from typing import TypeAlias
 from zlib import adler32
 
 from ..errors import BadData
@@ -10,8 +16,15 @@ from ..transport.connection import BLOCK
 from ..transport.streams import LocalStream, Stream
 from .compression import decompress
 
+Member: TypeAlias = tuple[str, int, bytes | None, str | None]
+
 _ZEROS = bytes(512)
-_SMALL_READ = 2048
+# A usual read stays in the processor's cache. After a slow one, which waited for the storage or
+# for the GIL, reads grow past that.
+_SMALL_READ, _USUAL_READ, _LARGEST_READ, _SLOW_SECONDS = 2048, BLOCK // 4, 4 * BLOCK, 0.002
+_FIELDS = struct.Struct("100s24x11sB12x8sB188xB").unpack_from
+_TIME_RECORD = re.compile(rb"(\d\d) mtime=[\d.]+\n")
+_PLAIN_FILE, _PAX = b"0x"
 _FILE = frozenset(b"0\x007")
 _NO_DATA = frozenset(b"123456")
 _NO_MEMBER = frozenset(b"3456DVAEIN")
@@ -28,10 +41,11 @@ _LONGEST_GAP, _LONGEST_PADDING = 10240 + 512, 2 << 20
 
 
 class TarReader:
-    """Iterate for `(name, offset, problem)`; call `payload()` for the members wanted.
+    """Iterate for `(name, offset, payload, problem)`.
 
     `offset` is where a new reader may start to find this member. In a compressed archive there
-    is no such place but 0. `problem` says why a member has no bytes to give.
+    is no such place but 0. `payload` is None if the bytes are not at hand: `payload()` then reads
+    them. `problem` says why a member has no bytes to give.
     """
 
     def __init__(self, stream: Stream, limits: Limits, offset: int = 0) -> None:
@@ -41,30 +55,28 @@ class TarReader:
         self._size = self._unread = 0
         self.compressed = False
 
-    def __iter__(self) -> Iterator[tuple[str, int, str | None]]:
+    def __iter__(self) -> Iterator[Member]:
+        return itertools.chain.from_iterable(self._groups())
+
+    def _groups(self) -> Iterator[list[Member]]:
         if self._base == 0:
             self._recognise()
         extended: dict[bytes, bytes] = {}
         start = self._base + self._at
-        largest = self._limits.member_bytes
         while True:
-            header = self._buffer[self._at : self._at + 512]
-            if len(header) == 512:
-                self._at += 512
-            else:
-                header = self._take(512)
-            try:
-                sound = adler32(header) & 65535 == _adler_of(header[148:156])
-                size = int(header[124:136].rstrip(b"\0"), 8)
-            except ValueError:
-                sound = False
-            if not sound or size < 0:
-                if header == _ZEROS and not extended:
-                    if not self._another_archive_follows():
-                        return
-                    start = self._base + self._at
+            if start == self._base + self._at:
+                yield (members := self._plain_members())
+                self._skip_unread()
+                start = self._base + self._at
+                if members:
                     continue
-                size = self._check_unusual(header)
+            header = self._take(512)
+            if header == _ZEROS and not extended:
+                if not self._another_archive_follows():
+                    return
+                start = self._base + self._at
+                continue
+            size = self._checked_size(header)
             kind = header[156]
             if kind in _EXTENSION:
                 self._extend(extended, kind, size)
@@ -76,23 +88,49 @@ class TarReader:
             if extended or kind not in _FILE:
                 name, size, problem = self._amend(extended, header, name, size)
                 extended = {}
-            if size > largest:
+            if size > self._limits.member_bytes:
                 problem = self._limits.refusal("member_bytes", f"it has {size:,} bytes")
             self._size, self._unread = size, size + 511 & -512
             if kind not in _NO_MEMBER and name[-1:] != b"/":
-                yield name.decode("utf-8", "surrogateescape"), start, problem
-            if self._unread:
-                self._skip(self._unread)
+                yield [(name.decode("utf-8", "surrogateescape"), start, None, problem)]
+            self._skip_unread()
             start = self._base + self._at
 
     def payload(self) -> bytes:
-        at = self._at
-        end = at + self._unread
-        if end <= len(self._buffer):
-            self._at, self._unread = end, 0
-            return self._buffer[at : at + self._size]
         self._unread -= self._size
         return self._take(self._size)
+
+    def _plain_members(self) -> list[Member]:
+        """The files that begin in the buffer, up to one whose header is unusual in any way."""
+        members: list[Member] = []
+        buffer, base = self._buffer, self._base
+        start = at = self._at
+        last, largest = len(buffer), self._limits.member_bytes
+        try:
+            while at + 512 <= last:
+                header = buffer[at : (at := at + 512)]
+                name, digits, twelfth_digit, checksum, kind, has_prefix = _FIELDS(header)
+                size = int(digits, 8)
+                if adler32(header) & 65535 != _adler_of(checksum) or twelfth_digit or has_prefix:
+                    break
+                end = at + (size + 511 & -512)
+                if kind == _PLAIN_FILE and 0 <= size <= largest:
+                    name = name.partition(b"\0")[0].decode()
+                    if name[-1] == "/":
+                        break
+                    if end > last:
+                        members.append((name, base + start, None, None))
+                        self._size, self._unread, start = size, end - at, at
+                        break
+                    members.append((name, base + start, buffer[at : at + size], None))
+                    start = end
+                elif kind != _PAX or not _is_only_a_time(buffer, at, size):
+                    break
+                at = end
+        except (ValueError, IndexError):
+            pass
+        self._at = start
+        return members
 
     def _take(self, count: int) -> bytes:
         at = self._at
@@ -109,8 +147,8 @@ class TarReader:
             count -= self._at
         return b"".join(parts)
 
-    def _skip(self, count: int) -> None:
-        count -= len(self._buffer) - self._at
+    def _skip_unread(self) -> None:
+        count, self._unread = self._unread - (len(self._buffer) - self._at), 0
         if count > 0 and isinstance(self._stream, LocalStream) and self._stream.seekable:
             self._stream.skip(count)
             self._base += len(self._buffer) + count
@@ -126,9 +164,12 @@ class TarReader:
     def _refill(self, wanted: int) -> bool:
         # Reads grow while payloads are wanted, and shrink to headers while they are skipped.
         self._base += len(self._buffer)
+        self._buffer, self._at, start = b"", 0, time.perf_counter()
         self._buffer = self._stream.read(min(wanted + self._block, 16 * BLOCK))
-        self._at = 0
-        self._block = min(2 * self._block, BLOCK)
+        if time.perf_counter() - start > _SLOW_SECONDS:
+            self._block = min(4 * self._block, _LARGEST_READ)
+        else:
+            self._block = min(2 * self._block, max(_USUAL_READ, self._block * 7 // 8))
         return bool(self._buffer)
 
     def _peek(self, count: int) -> bytes:
@@ -151,8 +192,11 @@ class TarReader:
         if start != _ZEROS and not _is_header(start):
             raise BadData(f"it is no tar, or cut or damaged at its start: it begins {start[:40]!r}")
 
-    def _check_unusual(self, header: bytes) -> int:
-        """The size from a header that failed the quick test."""
+    def _checked_size(self, header: bytes) -> int:
+        with contextlib.suppress(ValueError):
+            size: int | None = int(header[124:136].rstrip(b"\0"), 8)
+            if adler32(header) & 65535 == _adler_of(header[148:156]) and size and size > 0:
+                return size
         size = _number(header[124:136])
         if size is None or not _is_header(header):
             raise BadData(f"the tar header at byte {self._base + self._at - 512:,} is damaged")
@@ -202,6 +246,12 @@ class TarReader:
 def _adler_of(checksum: bytes) -> int:
     """Adler-32's low half is 1 + the sum of the bytes, and far quicker than sum()."""
     return int(checksum[:6], 8) - 256 + sum(checksum) + 1
+
+
+def _is_only_a_time(buffer: bytes, at: int, size: int) -> bool:
+    """webdataset's writer puts such a PAX header before every member."""
+    match = _TIME_RECORD.fullmatch(buffer, at, at + size)
+    return match is not None and int(match[1]) == size
 
 
 def _number(field: bytes) -> int | None:

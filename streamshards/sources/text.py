@@ -15,7 +15,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _ANY_MARK = tuple(mark for mark, _ in _MARKS)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 # Lenient about raw tabs and line breaks in strings, which scrapers leave there.
@@ -41,9 +40,11 @@ def decode_text(data: bytes) -> str:
 
 def mend_surrogates(text: str) -> str:
     """Replaces halves of surrogate pairs, which no tokenizer accepts, by U+FFFD."""
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
 
 
 def check_depth(text: str, limits: Limits) -> None:
@@ -56,9 +57,13 @@ def check_depth(text: str, limits: Limits) -> None:
 
 
 def parse_json(data: bytes, limits: Limits) -> Any:
-    text = decode_text(data)
+    text = data.decode("ascii") if data.isascii() and 0 not in data else decode_text(data)
     check_depth(text, limits)
     try:
+        if text[:1] == "{":  # `decode` would search for white space on both sides
+            record, end = DECODER.raw_decode(text)
+            if text[end:] in ("", "\n"):
+                return record
         return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise BadData(f"the JSON is not valid ({error})") from None

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 Row: TypeAlias = tuple[type, NDArray[Any], int]
-_COPIED_WITH_THE_GIL = 1 << 19
+_COPIED_WITH_THE_GIL = 1 << 18
 
 
 class _Mark:
@@ -47,8 +47,10 @@ def stack_rows(column: Sequence[Any]) -> torch.Tensor | None:
     if not any(map(is_row, column)):
         return None
     parts: list[Any] = []
-    block, start, stop = None, 0, 0
-    for value in (*column, None):
+    block: Any = None
+    start = stop = 0
+    values: list[Any] = [*column, None]
+    for value in values:
         row = is_row(value)
         if row and value[1] is block and value[2] == stop:
             stop += 1

@@ -17,7 +17,7 @@ from .resize import Pixels
 
 # Each thread has two buffers of these sizes. Only the part that it has used takes memory.
 _DECODED_BYTES, _RESIZED_BYTES = 32 << 20, 16 << 20
-_RESIZED_AT_ONCE = 2 << 20  # small enough to stay in the processor's cache
+_RESIZED_AT_ONCE = 3 << 20  # small enough to stay in the processor's cache
 _REMEMBERED = 512
 _local = threading.local()
 
@@ -56,19 +56,19 @@ def decode_all(
     failures: dict[int, Exception | None] = {}
     size = _bytes_of(shape)
     slots = max(1, _RESIZED_AT_ONCE // size)
+    source, target = bench.source, bench.target
     steps = [
-        (index, data, job.decoding, bench.source(job.decoding.shape), job.options)
-        + (bench.target(index % slots * size, job.shape),)
-        for index, (data, job) in enumerate(zip(payloads, jobs))
+        (index, data, decoding, source(decoding.shape), options, target(index % slots * size, out))
+        for index, (data, (decoding, options, out, _, _)) in enumerate(zip(payloads, jobs))
     ]
     decode, decoded, resize_into = jpeg.decode, bench.decoded, bench.resize
     for first in range(0, len(jobs), slots):
-        for index, data, decoding, source, options, target in steps[first : first + slots]:
+        for index, data, decoding, whole, options, resized in steps[first : first + slots]:
             try:
                 if decode(data, decoding, decoded) is None:
                     failures[index] = None
                 else:
-                    resize_into(source, target, options)
+                    resize_into(whole, resized, options)
             except Exception as error:
                 failures[index] = error
         bench.copy_out(jobs[first : first + slots], block[first : first + slots])
@@ -86,28 +86,29 @@ class _Workbench:
 
     def __init__(self) -> None:
         decoded = self.decoded = np.empty(_DECODED_BYTES, np.uint8)
-        resized = self._resized = np.empty(_RESIZED_BYTES + 4, np.uint8)
+        resized = np.empty(_RESIZED_BYTES + 4, np.uint8)
         remembered = functools.lru_cache(_REMEMBERED)
         self.source = remembered(lambda shape: resize.view(decoded, shape))
         self.target = remembered(lambda start, shape: resize.view(resized[start:], shape))
+        self._planes = remembered(functools.partial(_planes, resized))
 
     @functools.cached_property
     def resize(self) -> Any:
         return resize.new_resizer()
 
     def copy_out(self, jobs: Sequence[Job], block: Pixels) -> None:
-        if all(job.turn == UPRIGHT for job in jobs):
+        if {job.turn for job in jobs} == {UPRIGHT}:
             np.copyto(block, self._planes(0, len(jobs), jobs[0].shape), "unsafe")
             return
         for slot, job in enumerate(jobs):
             (planes,) = self._planes(slot, 1, job.shape)
             np.copyto(block[slot], resize.turned(planes, job.turn), "unsafe")
 
-    def _planes(self, slot: int, count: int, shape: tuple[int, int]) -> Any:
-        """Words whose low bytes are the channels. NumPy narrows words faster than it skips bytes."""
-        size = _bytes_of(shape)
-        strides = size, 1, 4 * shape[1], 4
-        return np.ndarray((count, 3, *shape), "<u4", self._resized, slot * size, strides)
+
+def _planes(buffer: Pixels, slot: int, count: int, shape: tuple[int, int]) -> Any:
+    """Words whose low bytes are the channels: NumPy narrows faster than it skips bytes."""
+    size = _bytes_of(shape)
+    return np.ndarray((count, 3, *shape), "<u4", buffer, slot * size, (size, 1, 4 * shape[1], 4))
 
 
 def _workbench() -> _Workbench:

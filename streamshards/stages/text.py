@@ -63,7 +63,7 @@ class AltText(ItemStage):
 
     def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
         """The JSON member. A manifest's row is its own record."""
-        member = _member(sample, "json")
+        member = "json" if "json" in sample else _member(sample, "json")
         if member is None:
             return sample
         record = sample[member]
@@ -90,6 +90,8 @@ def _joined(entries: Any, pairs: bool) -> str:
     if not isinstance(entries, list):
         return as_text(entries)
     if pairs:
+        if len(entries) == 1 and type(entries[0]) is list:
+            return as_text(_second(entries[0]))
         entries = [_second(entry) if isinstance(entry, list) else entry for entry in entries]
     return "; ".join(dict.fromkeys(filter(None, map(as_text, entries))))
 

@@ -77,7 +77,7 @@ class Tokenize(ItemStage):
         return mend_surrogates(as_text(sample[self.field]))
 
     def _padded(self, texts: list[str]) -> tuple[Any, Any]:
-        """The ids and the mask. NumPy would let go of the GIL at each step, so `array` fills them."""
+        """The ids and the mask. Filling them with NumPy would let go of the GIL at each step."""
         rows = self.encoder.encode(texts)
         width = self.length if self.pad == "length" else max(map(len, rows), default=0)
         ids, mask = (array("q", [fill]) * (len(rows) * width) for fill in (self.pad_id, 0))
