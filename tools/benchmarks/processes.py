@@ -3,6 +3,8 @@
 import functools
 import os
 import time
+from collections.abc import Callable, Iterator
+from statistics import quantiles
 from typing import Any
 
 import streamshards as ss
@@ -10,6 +12,7 @@ import streamshards as ss
 from .measuring import corpus, drain, race, ratio, reference_job
 
 CORES = len(os.sched_getaffinity(0))
+_STEPS_FETCHED_AHEAD = 6  # at most, so later steps cannot live on a full queue
 
 
 def spin(turns: int) -> int:
@@ -21,33 +24,33 @@ def spin(turns: int) -> int:
 
 def busy_loop(shards: list[str]) -> dict[str, Any]:
     """Each step is pure Python, and lasts twice as long as one core needs for a batch."""
-    pipeline, steps = reference_job(ss.shards(shards).repeat()), 8
+    pipeline = reference_job(ss.shards(shards).repeat())
     step_seconds = 2 * 128 / race({"one": lambda: drain(pipeline.take(4), workers=1)})["one"]
     turns = int(step_seconds * race({"spin": lambda: spin(10**6) and 10**6})["spin"])
 
-    def alone() -> float:
+    def seconds_a_step(fetch: Callable[[], Any], steps: int) -> float:
         start = time.perf_counter()
         for _ in range(steps):
+            fetch()
             spin(turns)
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / steps
 
-    def fed(**options: Any) -> float:
-        with pipeline.loader(**options) as loader:
-            batches = iter(loader)
-            for _ in range(3):
-                next(batches)
-            start = time.perf_counter()
-            for _ in range(steps):
-                spin(turns)
-                next(batches)
-            return time.perf_counter() - start
+    def share_lost(batches: Iterator[Any]) -> float:
+        """Steps that fetch, against steps on either side during which the loader is idle."""
+        before = seconds_a_step(lambda: None, 2)
+        seconds_a_step(batches.__next__, _STEPS_FETCHED_AHEAD)
+        fed = seconds_a_step(batches.__next__, 4)
+        time.sleep(_STEPS_FETCHED_AHEAD * step_seconds / 2)
+        return 1 - (before + seconds_a_step(lambda: None, 2)) / 2 / fed
 
-    spare = max(1, CORES - 1)
-    rounds = [(alone(), fed(processes=spare), fed(workers=spare)) for _ in range(7)]
-    return {
-        name: round(sorted(1 - times[0] / times[column] for times in rounds)[3], 3)
-        for column, name in ((1, "share lost with processes"), (2, "share lost with threads"))
-    }
+    figures, spare = {}, max(1, CORES - 1)
+    for name in ("processes", "workers"):
+        with pipeline.loader(**{name: spare}) as loader:
+            next(batches := iter(loader))
+            time.sleep(_STEPS_FETCHED_AHEAD * step_seconds)
+            shares = quantiles(share_lost(batches) for _ in range(15))
+        figures[f"share lost with {name}={spare}, quartiles"] = [round(each, 3) for each in shares]
+    return figures
 
 
 def python_map(shards: list[str]) -> dict[str, Any]:
