@@ -20,7 +20,7 @@ from .stats import StageStats, Stats
 from .threads import Task, ThreadPool, keep_torch_to_this_thread
 
 # Long enough to hide the cost of a hand-over, short enough to share out the end of an epoch.
-_TASK_SECONDS = 0.1
+_TASK_SECONDS = 0.05
 
 
 class Executor:
@@ -107,7 +107,7 @@ class SegmentNode(Wrapper):
         def blocked(seconds: float) -> None:
             self._feeder.blocked += seconds
 
-        ahead = executor.workers if segment.batched else 2 * executor.pool.size + 2
+        ahead = executor.workers + (0 if segment.batched else executor.pool.size + 1)
         with executor.pool.held() as put:
             tasks = Background(
                 functools.partial(submit, put), ahead, context.scope, "feed", blocked

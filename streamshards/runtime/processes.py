@@ -5,6 +5,7 @@ has two slots, so that it has a chunk to go on with while the parent collects th
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -191,6 +192,7 @@ class Children:
 
 
 def _serve(mailboxes: list[_Mailbox], segments: list[Segment], parent: int) -> None:
+    gc.freeze()  # a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -11,6 +11,7 @@ ON_THE_CPU = (
     "fast",
     "pixels",
     "overheads",
+    "gil",
     "processes",
     "memory",
     "training",

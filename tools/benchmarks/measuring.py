@@ -1,6 +1,7 @@
 """What the benchmarks share: the corpora, the reference job, and interleaved timing."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,7 @@ import streamshards as ss
 
 FOLDER = Path(".benchmarks")
 SAMPLES_A_SHARD = 512
+CORES = len(os.sched_getaffinity(0))
 
 
 def corpus(kind: str) -> list[str]:
@@ -23,15 +25,17 @@ def corpus(kind: str) -> list[str]:
 
 
 @functools.cache
-def _tokenizer() -> Any:
+def gpt2_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+    return AutoTokenizer.from_pretrained(
+        "openai-community/gpt2", padding_side="left", pad_token="<|endoftext|>"
+    )
 
 
 def reference_job(source: ss.Pipeline, **image_options: Any) -> ss.Pipeline:
     decoded = source.decode_image(224, **image_options).alt_text()
-    return decoded.tokenize(_tokenizer(), length=128).keep("image", "input_ids").batch(128)
+    return decoded.tokenize(gpt2_tokenizer(), length=128).keep("image", "input_ids").batch(128)
 
 
 def count(items: Iterable[Any]) -> int:

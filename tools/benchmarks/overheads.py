@@ -1,7 +1,5 @@
 """What the loader costs beside decoding."""
 
-import subprocess
-import sys
 import tarfile
 import tempfile
 import time
@@ -54,23 +52,6 @@ def order_and_layout(shards: list[str], scratch: Path) -> dict[str, Any]:
     }
 
 
-def time_with_the_gil() -> dict[str, Any]:
-    """py-spy samples only the thread that holds the GIL, 500 times a second."""
-    with tempfile.NamedTemporaryFile("r") as profile:
-        sampler = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
-        options = ["--rate=500", "--format=raw", f"--output={profile.name}"]
-        job = [sys.executable, "-m", __name__]
-        done = subprocess.run([*sampler, *options, "--", *job], capture_output=True, text=True)
-        stacks = [line.rpartition(" ") for line in profile.read().splitlines()]
-    samples = next(int(line) for line in done.stdout.splitlines() if line.isdecimal())
-    in_the_pass = [
-        int(n)
-        for stack, _, n in stacks
-        if "concurrency.py" in stack or "threads.py" in stack or "(streamshards/loader.py" in stack
-    ]
-    return {"microseconds a sample": round(sum(in_the_pass) / 500 / samples * 1e6, 1)}
-
-
 def many_shards(shards: list[str], scratch: Path) -> dict[str, Any]:
     """The spec names 200,000 shards. Only those that the first batch reads need to exist."""
     for number in range(8):
@@ -86,10 +67,5 @@ def measure() -> dict[str, Any]:
         return {
             "reading and pairing": reading(shards),
             "order and layout": order_and_layout(shards, Path(scratch)),
-            "holding the GIL": time_with_the_gil(),
             "200,000 shards": many_shards(shards, Path(scratch)),
         }
-
-
-if __name__ == "__main__":
-    print(drain(reference_job(ss.shards(corpus("small") * 3).shuffle(1000))))

@@ -6,7 +6,6 @@ GPT-2 ids of the alt-text left-padded to 128, and keys.
 
 import io
 import json
-import os
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,13 +15,11 @@ import torch
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
-from transformers import AutoTokenizer
+
+from .measuring import CORES, gpt2_tokenizer
 
 SIZE, BATCH, LENGTH = 224, 128, 128
-CORES = len(os.sched_getaffinity(0))
-TOKENIZER = AutoTokenizer.from_pretrained(
-    "openai-community/gpt2", padding_side="left", pad_token="<|endoftext|>"
-)
+TOKENIZER = gpt2_tokenizer()
 TRANSFORM = transforms.Compose(
     [
         transforms.Resize(SIZE, transforms.InterpolationMode.BICUBIC),

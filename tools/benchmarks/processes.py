@@ -1,7 +1,6 @@
 """Child processes against threads, where Python code holds the GIL."""
 
 import functools
-import os
 import time
 from collections.abc import Callable, Iterator
 from statistics import quantiles
@@ -9,9 +8,8 @@ from typing import Any
 
 import streamshards as ss
 
-from .measuring import corpus, drain, race, ratio, reference_job
+from .measuring import CORES, corpus, drain, race, ratio, reference_job
 
-CORES = len(os.sched_getaffinity(0))
 _STEPS_FETCHED_AHEAD = 6  # at most, so later steps cannot live on a full queue
 
 
