@@ -3,7 +3,21 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import BLUE, RED, WHITE, decoded, encode, flat, make_shards, photo, psnr, run, save
+from helpers import (
+    BLUE,
+    RED,
+    WHITE,
+    decoded,
+    encode,
+    flat,
+    keys,
+    make_shards,
+    pair,
+    photo,
+    psnr,
+    run,
+    save,
+)
 from PIL import Image, ImageFile, ImageOps
 from torchvision import transforms
 from torchvision.transforms.functional import pil_to_tensor
@@ -187,3 +201,99 @@ def test_decoding_on_a_device_falls_back_for_each_image(device, tmp_path):
     assert batch["__key__"] == expected["__key__"] == list(payloads)[:-2]
     assert batch["image"].device.type == device
     assert min(map(psnr, batch["image"].cpu(), expected["image"])) >= 35
+
+
+@pytest.mark.parametrize("shape", [(700, 520), (1100, 800), (1700, 1300)])
+@pytest.mark.parametrize("quality", [20, 50, 75, 95])
+def test_shortcuts_keep_the_tolerances_on_progressive_jpegs(shape, quality, tmp_path):
+    payload = encode(photo().resize(shape), quality=quality, progressive=True)
+    expected = reference(opened(payload), 224)
+    assert psnr(decoded(tmp_path, payload, 224), expected) >= 50
+    assert psnr(decoded(tmp_path, payload, 224, fast=True), expected) >= 35
+
+
+@pytest.mark.parametrize(("quality", "drops_the_scan"), [(85, True), (40, False)])
+def test_only_fast_drops_the_last_scan_and_only_a_fine_one(quality, drops_the_scan, tmp_path):
+    payload = encode(PHOTO, quality=quality, progressive=True)
+    shorter = payload[: payload.rindex(b"\xff\xda")] + b"\xff\xd9"
+    for fast in (False, True):
+        whole, without = (decoded(tmp_path, each, 90, fast=fast) for each in (payload, shorter))
+        assert torch.equal(whole, without) == (fast and drops_the_scan)
+
+
+@pytest.mark.parametrize("missing", [2, 500, 20000])
+def test_fast_does_not_hide_a_cut_in_the_last_scans(missing, tmp_path):
+    payload = encode(PHOTO, quality=90, progressive=True)
+    with pytest.raises(ss.SampleError):
+        decoded(tmp_path, payload[:-missing], 90, fast=True)
+
+
+def test_pictures_and_sizes_too_large_for_a_threads_buffers(tmp_path):
+    payload = encode(PHOTO.resize((3300, 2600)))
+    assert psnr(decoded(tmp_path, payload, 1000), reference(opened(payload), 1000)) >= 50
+    payload = encode(PHOTO)
+    assert psnr(decoded(tmp_path, payload, 2100), reference(opened(payload), 2100)) >= 50
+
+
+def mixed_pictures():
+    """Neighbours that take different ways through the decoder, of which two are bad."""
+    pictures = []
+    for number in range(70):
+        image = PHOTO.rotate(5 * number).resize((120 + number, 160 - number))
+        exif = Image.Exif()
+        exif[0x0112] = number % 8 + 1
+        pictures.append(encode(image, **({"exif": exif} if number % 3 == 0 else {})))
+    pictures[20] = encode(PHOTO, "PNG")
+    pictures[30] = encode(PHOTO.convert("CMYK"))
+    pictures[40] = pictures[40][:-2] + b"\0\1\2\3" * 8 + b"\xff\xd9"
+    pictures[50] = pictures[50][:1500] + b"\xff\xd9"
+    pictures[60] = pictures[60][:1500]
+    return pictures
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 224},
+        {"size": (20, 33)},
+        {"size": (48, 32), "crop": "random", "flip": True},
+        {"size": 40, "crop": "pad"},
+    ],
+)
+def test_a_batch_holds_what_each_picture_gives_alone(options, processes, tmp_path):
+    pictures = mixed_pictures()
+    source = ss.shards(save(tmp_path / "x.tar", [(f"{n}.jpg", p) for n, p in enumerate(pictures)]))
+    # A list of images goes through the decoder one by one.
+    alone = source.filter(lambda sample: sample.update(jpg=[sample["jpg"]]) or True)
+    alone = run(alone.decode_image(**options), on_error="skip", workers=0)
+    together = source.filter(bool).decode_image(**options)
+    batches = run(together.batch(25), on_error="skip", processes=processes)
+    assert keys(batches) == keys(alone) == [str(n) for n in range(70) if n not in (50, 60)]
+    expected = torch.stack([sample["image"][0] for sample in alone])
+    assert torch.equal(torch.cat([batch["image"] for batch in batches]), expected)
+    samples = run(together, on_error="skip", processes=processes)
+    assert torch.equal(torch.stack([sample["image"] for sample in samples]), expected)
+
+
+def test_users_code_sees_tensors_however_the_chain_goes_on(tmp_path):
+    chain = ss.shards(make_shards(tmp_path, [30])).decode_image(8).alt_text()
+    chain = chain.tokenize("bytes", length=6)
+    expected = torch.stack([sample["image"] for sample in chain])
+
+    def only_tensors(sample):
+        return all(torch.is_tensor(sample[field]) for field in ("image", "input_ids"))
+
+    (filtered,) = chain.filter(only_tensors).keep("image").batch(30)
+    assert torch.equal(filtered["image"], expected)
+    assert list(chain.batch(30, collate=lambda samples: all(map(only_tensors, samples)))) == [True]
+    assert len(list(chain.batch(30, cost=only_tensors))) == 1
+    ((images, ids, names),) = chain.to_tuple("image", "input_ids", "__key__").batch(30)
+    assert torch.equal(images, expected)
+    assert (ids.shape, len(names)) == ((30, 6), 30)
+
+
+def test_jpegs_of_different_shapes_do_not_stack(tmp_path):
+    path = save(tmp_path / "x.tar", [*pair("a"), ("b.jpg", encode(PHOTO))])
+    with pytest.raises(ss.StreamShardsError, match="different shapes"):
+        list(ss.shards(path).decode_image(99, crop="fit").batch(2))

@@ -17,6 +17,7 @@ from helpers import (
     plain,
     resources,
     run,
+    save,
     wait_until,
 )
 
@@ -250,3 +251,17 @@ def test_batches_from_processes_equal_those_from_threads():
     ]
     chain = ss.samples(rows).tokenize("bytes", length=9, pad="longest").batch(4, pad="ragged")
     assert plain(run(chain, processes=2)) == plain(run(chain))
+
+
+def test_large_members_reach_a_child_as_bytes(tmp_path):
+    members = [
+        (f"{n}.bin", os.urandom(size)) for n, size in enumerate([0, 8191, 8192, 3 << 20] * 5)
+    ]
+    chain = ss.shards(save(tmp_path / "x.tar", members)).map(lambda s: (type(s["bin"]), s["bin"]))
+    assert run(chain, processes=2) == [(bytes, payload) for _, payload in members]
+
+
+def test_batching_leaves_a_dict_that_a_childs_function_keeps_as_it_is():
+    kept = {"x": torch.ones(2)}
+    chain = ss.samples([{}] * 20).map(lambda _: kept if kept["x"].sum() == 2 else None).batch(20)
+    assert run(chain, processes=1)[0]["x"].shape == (20, 2)

@@ -7,7 +7,7 @@ import torch
 from helpers import all_keys, keys, make_shards, piped, run, save
 
 import streamshards as ss
-from streamshards.seeds import permuted
+from streamshards.seeds import permuted, uniform, uniforms
 
 
 def text_shards(folder, sizes):
@@ -15,6 +15,13 @@ def text_shards(folder, sizes):
         save(folder / f"{shard}.tar", [(f"{shard}-{n}.txt", b"") for n in range(size)])
         for shard, size in enumerate(sizes)
     ]
+
+
+@pytest.mark.parametrize("seed", [0, 12345, (1 << 64) - 1])
+@pytest.mark.parametrize("first", [0, 479, 1 << 40])
+def test_draws_made_many_at_a_time_are_those_of_the_state_format(seed, first):
+    drawn = list(itertools.islice(uniforms(seed, first), 1000))
+    assert drawn == [uniform(seed, counter) for counter in range(first, first + 1000)]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 64, 65, 1000])

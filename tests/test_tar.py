@@ -171,3 +171,35 @@ def test_limits_refuse_before_reading():
 def test_a_large_member_leaves_its_neighbours(tmp_path):
     path = save(tmp_path / "x.tar", [("a.x", bytes(5000)), ("b.x", b"1")])
     assert keys(run(ss.shards(path, limits=ss.Limits(member_bytes=4999)), on_error="skip")) == ["b"]
+
+
+class Pieces(io.BytesIO):
+    def __init__(self, data, piece):
+        super().__init__(data)
+        self.piece = piece
+
+    def read(self, size):
+        return super().read(self.piece)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_members_and_offsets_do_not_depend_on_the_size_of_reads(dialect):
+    rng, out = random.Random(0), io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=dialect, pax_headers={"a": "b"}) as archive:
+        for number in range(120):
+            info = tarfile.TarInfo(rng.choice(("", "é", "d" * 99 + "/")) + f"{number}.txt")
+            info.size, info.mtime = rng.choice((0, 1, 512, 3000)), rng.choice((7, 1.7e9 + 0.25))
+            archive.addfile(info, io.BytesIO(rng.randbytes(info.size)))
+    data = out.getvalue()
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        expected = [(each.name, archive.extractfile(each).read()) for each in archive]
+
+    def reader(piece, start=0):
+        return TarReader(Pieces(data[start:], piece), ss.Limits(), start)
+
+    offsets = [offset for _, offset, _, _ in reader(100)]
+    for piece in (100, 512, 1024, 5000, len(data)):
+        assert members_of(reader(piece)) == expected
+        assert [offset for _, offset, _, _ in reader(piece)] == offsets
+    for number, offset in enumerate(offsets):
+        assert members_of(reader(5000, offset)) == expected[number:]

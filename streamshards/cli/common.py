@@ -41,7 +41,7 @@ def add_split(parser: Any) -> None:
     )
 
 
-def add_shards(parser: argparse.ArgumentParser) -> None:
+def add_shards(parser: argparse.ArgumentParser, pairs: bool = True) -> None:
     parser.add_argument(
         "shards",
         nargs="+",
@@ -51,13 +51,14 @@ def add_shards(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("reading")
     add_split(group)
-    group.add_argument(
-        "--require",
-        action="append",
-        default=[],
-        metavar="FIELD",
-        help="a member that every sample has, for unsorted streams; may be repeated",
-    )
+    if pairs:
+        group.add_argument(
+            "--require",
+            action="append",
+            default=[],
+            metavar="FIELD",
+            help="a member that every sample has, for unsorted streams; may be repeated",
+        )
     group.add_argument("--retries", type=int, default=Transport.retries, help="after a broken read")
     group.add_argument(
         "--timeout", type=float, default=Transport.timeout, help="seconds of silence"

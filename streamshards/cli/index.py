@@ -29,7 +29,7 @@ from . import common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_shards(parser)
+    common.add_shards(parser, pairs=False)
     parser.add_argument(
         "--out", type=Path, help="(default: sizes.json in the shards' common folder)"
     )

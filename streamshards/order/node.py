@@ -1,6 +1,7 @@
 """A running pipeline is a tree of nodes, each a stream of chunks that can start from a state."""
 
 import contextlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from ..items import FINISHED, Chunk, Item, State
 from ..seeds import stable_hash
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
-CHUNK_ITEMS = 64
+CHUNK_ITEMS, _CHUNK_BYTES = 64, 3 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,15 +108,20 @@ def fixed_layout(what: str) -> StateError:
 
 
 def chunked(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
-    """Starts small, so that the first item does not wait for many."""
+    return in_chunks(zip(items, itertools.repeat(0)), most)
+
+
+def in_chunks(sized_items: Iterable[tuple[Item, int]], most: int = CHUNK_ITEMS) -> Chunks:
+    """Takes items and their bytes. Starts small, so that the first does not wait for many."""
     chunk: Chunk = []
-    size = 1
+    count, room = 1, _CHUNK_BYTES
     try:
-        for item in items:
+        for item, size in sized_items:
             chunk.append(item)
-            if len(chunk) >= size:
+            room -= size
+            if room < 0 or len(chunk) >= count or item.boundary:
                 yield chunk
-                chunk, size = [], min(2 * size, most)
+                chunk, count, room = [], min(2 * count, most), _CHUNK_BYTES
     except Exception:
         yield chunk
         raise

@@ -13,9 +13,9 @@ from ..seeds import permuted, stable_hash
 from ..sources.names import Need
 from ..sources.shards import OpenShard, Shards
 from .ledger import fresh_state
-from .node import Chunks, Context, Node, unknown_length
+from .node import Chunks, Context, Node, in_chunks, unknown_length
 from .split import Hand, Work, deal_again
-from .window import Opener, Window, in_chunks, item_of
+from .window import Opener, Window, item_of
 
 
 def whole_shards(shards: Shards, context: Context) -> range:

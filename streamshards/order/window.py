@@ -12,15 +12,13 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..errors import ShardError, bad_sample, broken_shard
-from ..items import Chunk, Item, Position
+from ..items import Item, Position
 from ..seeds import uniforms
 from ..sources.pairing import Entry
 from ..sources.shards import OpenShard
 from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Account, Ledger, Mark
-from .node import CHUNK_ITEMS, Chunks
 from .split import Work
 
-_CHUNK_BYTES = 3 << 20
 _AT_ONCE = -(1 << 62)
 
 
@@ -29,19 +27,6 @@ def item_of(entry: Entry | ShardError, url: str, salt: int, position: Position |
         return Item(None, url, None, salt, position).fail(entry)
     item = Item(entry.sample, url, entry.key, salt, position)
     return item.fail(bad_sample(url, entry.key, "read", entry.problem)) if entry.problem else item
-
-
-def in_chunks(sized_items: Iterator[tuple[Item, int]]) -> Chunks:
-    chunk: Chunk = []
-    most, room = 1, _CHUNK_BYTES
-    for item, size in sized_items:
-        chunk.append(item)
-        room -= size
-        if room < 0 or len(chunk) >= most or item.boundary:
-            yield chunk
-            chunk, most, room = [], min(2 * most, CHUNK_ITEMS), _CHUNK_BYTES
-    if chunk:
-        yield chunk
 
 
 class Opener:

@@ -20,7 +20,8 @@ from .stats import StageStats, Stats
 from .threads import Task, ThreadPool, keep_torch_to_this_thread
 
 # Long enough to hide the cost of a hand-over, short enough to share out the end of an epoch.
-_TASK_SECONDS = 0.05
+# A hand-over to a child costs about twice as much.
+_TASK_SECONDS, _CHILD_TASK_SECONDS = 0.05, 0.1
 
 
 class Executor:
@@ -31,6 +32,7 @@ class Executor:
         self.pool = ThreadPool(SLOTS_A_CHILD * processes or workers)
         self.segments: list[Segment] = []
         self.devices: dict[str, torch.device] = {}
+        self.task_seconds = _CHILD_TASK_SECONDS if processes else _TASK_SECONDS
         self._processes = processes
         self._children: Children | None = None
         stats.workers = self.workers
@@ -135,7 +137,7 @@ class SegmentNode(Wrapper):
         if timings and timings[0][0]:
             each = sum(seconds for _, seconds in timings) / timings[0][0]
             self._seconds_each += (each - self._seconds_each) / (4 if self._seconds_each else 1)
-            fitting = int(_TASK_SECONDS / max(self._seconds_each, 1e-9))
+            fitting = int(self._executor.task_seconds / max(self._seconds_each, 1e-9))
             self._task_size = max(1, min(fitting, 2 * self._task_size, CHUNK_ITEMS))
 
 

@@ -1,7 +1,6 @@
 """Child processes that run segments.
 
-Chunks cross in anonymous shared memory, which has no name that could be left behind. Each child
-has two slots, so that it has a chunk to go on with while the parent collects the other.
+Each child has two slots, so that it has a chunk to go on with while the parent collects the other.
 """
 
 import contextlib
@@ -13,88 +12,21 @@ import queue
 import select
 import signal
 import socket
-import struct
 import tempfile
 import threading
 import traceback
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..concurrency import Cancelled
 from ..errors import DataError, StreamShardsError, describe
 from ..items import Chunk, Item
-from ..stages.blocks import gather
+from ..stages.blocks import with_rows
+from .mailbox import Mailbox, uncopied
 from .segment import Segment, Timings
 
 SLOTS_A_CHILD = 2
-_SIZE = struct.Struct("<Q")
-_MOST_BUFFERS = 512  # for one system call
-_WORTH_A_BUFFER = 4096
-
-
-def _rebuild(array: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.from_numpy(array if array.flags.writeable else array.copy()).view(dtype)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu:
-            plain = value.detach().contiguous()
-            if value.dtype == torch.bfloat16:
-                plain = plain.view(torch.int16)
-            with contextlib.suppress(TypeError, RuntimeError):
-                return _rebuild, (plain.numpy(), value.dtype)
-        return NotImplemented
-
-
-class _Mailbox:
-    """One end of a slot. The socket carries a message's outline, and the memory its bytes."""
-
-    def __init__(self, link: socket.socket, memory: int) -> None:
-        self.link, self._memory = link, memory
-
-    def fileno(self) -> int:
-        return self.link.fileno()
-
-    def send(self, message: Any) -> None:
-        buffers: list[Any] = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if not (small := buffer.raw().nbytes < _WORTH_A_BUFFER):
-                buffers.append(buffer.raw())
-            return small
-
-        # The pickle's pieces go out as they are: joining them would hold the GIL.
-        pieces: list[bytes] = []
-        _Pickler(SimpleNamespace(write=pieces.append), 5, buffer_callback=in_band).dump(message)
-        _transfer(os.pwritev, self._memory, [*buffers, *(memoryview(each) for each in pieces)])
-        sizes = [len(buffers) + 1, *(buffer.nbytes for buffer in buffers), sum(map(len, pieces))]
-        self.link.sendall(struct.pack(f"<{len(sizes)}Q", *sizes))
-
-    def receive(self) -> Any:
-        outline = b""
-        while len(outline) < 8 or len(outline) < 8 + 8 * _SIZE.unpack_from(outline)[0]:
-            if not (more := self.link.recv(1 << 16)):
-                raise EOFError
-            outline += more
-        buffers = [np.empty(size, np.uint8) for (size,) in _SIZE.iter_unpack(outline[8:])]
-        _transfer(os.preadv, self._memory, [buffer.data for buffer in buffers])
-        return pickle.loads(buffers[-1].data, buffers=[buffer.data for buffer in buffers[:-1]])
-
-
-def _transfer(call: Any, memory: int, buffers: list[Any]) -> None:
-    offset = 0
-    while buffers:
-        moved = call(memory, buffers[:_MOST_BUFFERS], offset)
-        offset, whole = offset + moved, 0
-        if not moved:
-            raise EOFError
-        while whole < len(buffers) and moved >= buffers[whole].nbytes:
-            moved, whole = moved - buffers[whole].nbytes, whole + 1
-        buffers = [buffers[whole][moved:], *buffers[whole + 1 :]] if whole < len(buffers) else []
 
 
 class Children:
@@ -102,7 +34,7 @@ class Children:
 
     def __init__(self, count: int, segments: list[Segment]) -> None:
         self._segments = segments
-        self._free: queue.SimpleQueue[tuple[_Mailbox, Any]] = queue.SimpleQueue()
+        self._free: queue.SimpleQueue[tuple[Mailbox, Any]] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
         self._processes: list[Any] = []
         self._reaping = threading.Lock()
@@ -121,7 +53,7 @@ class Children:
             for slot in one_of_each:
                 self._free.put(slot)
 
-    def _slot(self) -> tuple[_Mailbox, _Mailbox]:
+    def _slot(self) -> tuple[Mailbox, Mailbox]:
         if hasattr(os, "memfd_create"):
             file: Any = open(os.memfd_create("streamshards"), "r+b", 0)  # noqa: SIM115
         else:
@@ -131,7 +63,7 @@ class Children:
         theirs.setblocking(True)
         self._resources.enter_context(file)
         self._resources.enter_context(ours)
-        return _Mailbox(ours, file.fileno()), _Mailbox(theirs, file.fileno())
+        return Mailbox(ours, file.fileno()), Mailbox(theirs, file.fileno())
 
     def all_alive(self) -> bool:
         return all(process.is_alive() for process in self._processes)
@@ -141,7 +73,9 @@ class Children:
         if not live:
             return []
         index = next(n for n, each in enumerate(self._segments) if each is segment)
-        request = [(item.value, item.url, item.key, item.salt, item.line) for item in live]
+        request = [
+            (uncopied(item.value), item.url, item.key, item.salt, item.line) for item in live
+        ]
         mailbox, process = slot = self._free.get()
         try:
             if not self._processes:
@@ -191,7 +125,7 @@ class Children:
             self._free.put(slot)
 
 
-def _serve(mailboxes: list[_Mailbox], segments: list[Segment], parent: int) -> None:
+def _serve(mailboxes: list[Mailbox], segments: list[Segment], parent: int) -> None:
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -208,7 +142,7 @@ def _serve(mailboxes: list[_Mailbox], segments: list[Segment], parent: int) -> N
                 _answer(by_descriptor[descriptor], segments)
 
 
-def _answer(mailbox: _Mailbox, segments: list[Segment]) -> None:
+def _answer(mailbox: Mailbox, segments: list[Segment]) -> None:
     index, request = mailbox.receive()
     chunk = []
     for value, url, key, salt, line in request:
@@ -216,7 +150,9 @@ def _answer(mailbox: _Mailbox, segments: list[Segment]) -> None:
         item.line = line
     timings = segments[index].run(chunk, seed_globals=True)
     if segments[index].feeds_stacking:
-        gather([item.value for item in chunk if item.value is not None])
+        live = [item for item in chunk if item.value is not None]
+        for item, value in zip(live, with_rows([item.value for item in live])):
+            item.value = value
     results = [(item.value, item.url, item.key, item.error, _cause(item)) for item in chunk]
     try:
         mailbox.send((results, timings))

@@ -1,5 +1,6 @@
 """The `batch` stage: its settings, and how a group of samples becomes one batch."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,10 +74,7 @@ class Collate(ItemStage):
         return (self._collate(data), *columns)
 
     def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        fields = dict.fromkeys(samples[0])
-        for sample in samples:
-            if sample.keys() != fields.keys():
-                fields.update(dict.fromkeys(sample))
+        fields = dict.fromkeys(itertools.chain.from_iterable(samples))
         batch: dict[str, Any] = {}
         for field in (*fields, *(name for name in self.batch.pad if name not in fields)):
             column = [sample.get(field) for sample in samples]

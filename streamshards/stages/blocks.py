@@ -6,7 +6,7 @@ none is made. Rows are plain tuples, which are the quickest to make and to pickl
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,39 +30,25 @@ def tensor_of(value: Any) -> Any:
     return torch.from_numpy(value[1][value[2], ...]) if is_row(value) else value
 
 
-def gather(samples: Sequence[Any]) -> None:
-    """Turns each field whose tensors are all alike into rows."""
+def with_rows(samples: list[Any]) -> list[Any]:
+    """The samples, with rows in each field whose tensors are all alike."""
     if not samples or any(type(sample) is not dict for sample in samples):
-        return
+        return samples
+    samples = [dict(sample) for sample in samples]  # a user's function may keep its own
     for field, first in samples[0].items():
         if type(first) is torch.Tensor:
             blocks = [_as_block(sample.get(field)) for sample in samples]
             if _are_alike(blocks):
                 for sample, row in zip(samples, rows_of(np.concatenate(blocks))):
                     sample[field] = row
+    return samples
 
 
 def stack_rows(column: Sequence[Any]) -> torch.Tensor | None:
     """None unless there are rows, and all values are alike."""
     if not any(map(is_row, column)):
         return None
-    parts: list[Any] = []
-    block: Any = None
-    start = stop = 0
-    values: list[Any] = [*column, None]
-    for value in values:
-        row = is_row(value)
-        if row and value[1] is block and value[2] == stop:
-            stop += 1
-            continue
-        if block is not None:
-            parts.append(block[start:stop])
-        if row:
-            block, start, stop = value[1], value[2], value[2] + 1
-        else:
-            block = None
-            parts.append(_as_block(value))
-    parts.pop()
+    parts = list(_runs(column))
     if not _are_alike(parts):
         return None
     if not 0 < sum(part.nbytes for part in parts) <= _COPIED_WITH_THE_GIL:
@@ -73,6 +59,24 @@ def stack_rows(column: Sequence[Any]) -> torch.Tensor | None:
 
 def is_row(value: Any) -> bool:
     return type(value) is tuple and len(value) == 3 and value[0] is _Mark
+
+
+def _runs(column: Sequence[Any]) -> Iterator[Any]:
+    """Each stretch of neighbouring rows as one array."""
+    at = 0
+    while at < len(column):
+        value, count = column[at], 1
+        if is_row(value):
+            _, block, start = value
+            for other in column[at + 1 : at + len(block) - start]:
+                follows = type(other) is tuple and len(other) == 3 and other[1] is block
+                if not follows or other[2] != start + count:
+                    break
+                count += 1
+            yield block[start : start + count]
+        else:
+            yield _as_block(value)
+        at += count
 
 
 def _as_block(value: Any) -> Any:

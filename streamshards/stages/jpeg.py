@@ -21,8 +21,8 @@ _BARE_HEADER = re.compile(
     re.DOTALL,
 )
 _PROGRESSIVE_FRAME, _TABLES, _END = 0xC2, 0xDB, b"\xff\xd9"
-# A scan of one component that adds only the lowest bit of its AC coefficients.
-_LOWEST_BIT_SCAN = re.compile(rb"\xff\xda\x00\x08\x01..[\x01-\x3f].\x10", re.DOTALL)
+# A scan that adds only the lowest bit of the first component's AC coefficients.
+_LOWEST_BIT_SCAN = re.compile(rb"\xff\xda\x00\x08\x01\x01.[\x01-\x3f].\x10", re.DOTALL)
 _COARSEST_STEP = 8  # among the lowest frequencies, as at quality 70
 
 # How many times the wanted pixels a side must have for each shortcut. The first of a pair keeps

@@ -1,64 +1,110 @@
 """How long the loader's process holds the GIL for each sample, and in which part.
 
-py-spy samples only the thread that holds it. Imports and the start of the workers are left out.
+`gil_clock.c` counts the processor time exactly. py-spy says where it goes; its own total is higher
+on a full machine, since it also counts a holder that is waiting for a core.
 """
 
+import ctypes
+import json
+import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+import zlib
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import streamshards as ss
 
-from .measuring import CORES, corpus, drain, reference_job
+from .measuring import CORES, FOLDER, SAMPLES_A_SHARD, corpus, drain, reference_job
 
+CLOCK = FOLDER.resolve() / "gil_clock.so"
 _SAMPLES_A_SECOND = 500
-_EPOCHS = {"small": 8, "web": 2}
+_EPOCHS = {"small": 4, "web": 1}
 _IN_A_PASS = re.compile(r"\(streamshards/(concurrency|loader|runtime/threads)\.py")
 _PARTS = {
     "reading and shuffling": r"transport/|sources/(?!text)|order/(?!grouping)|seeds",
     "images": r"stages/(image|jpeg|resize|geometry|pillow)",
     "text": r"stages/(text|token)|sources/text",
     "batching": r"stages/(batch|blocks)|order/grouping",
-    "to and from children": r"runtime/processes",
+    "to and from children": r"runtime/(processes|mailbox)",
     "threads and queues": r"",
 }
 
 
-def microseconds_a_sample(kind: str, processes: int) -> dict[str, float]:
+def job(kind: str, processes: int) -> list[str]:
+    return [sys.executable, "-m", __name__, kind, str(processes)]
+
+
+def clocked(kind: str, processes: int) -> dict[str, float]:
+    environment = {**os.environ, "LD_PRELOAD": str(CLOCK)}
+    return json.loads(subprocess.check_output(job(kind, processes), env=environment))
+
+
+def sampled(kind: str, processes: int) -> dict[str, float]:
     with tempfile.NamedTemporaryFile("r") as profile:
         sampler = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
         options = [f"--rate={_SAMPLES_A_SECOND}", "--format=raw", f"--output={profile.name}"]
-        job = [sys.executable, "-m", __name__, kind, str(processes)]
-        done = subprocess.run([*sampler, *options, "--", *job], capture_output=True, text=True)
+        subprocess.run([*sampler, *options, "--", *job(kind, processes)], capture_output=True)
         stacks = [line.rpartition(" ") for line in profile.read().splitlines()]
-    samples = next(int(line) for line in done.stdout.splitlines() if line.isdecimal())
-    # A stack that changed while it was read is dropped, though the GIL was held.
-    ((taken, dropped),) = re.findall(r"Samples: (\d+) Errors: (\d+)", done.stdout)
-    each = 1e6 / _SAMPLES_A_SECOND / samples * (1 + int(dropped) / int(taken))
     parts: Counter[str] = Counter()
     for stack, _, times in stacks:
         if _IN_A_PASS.search(stack) and not re.search(r"importlib|Executor\.prepare", stack):
             file = re.findall(r"\(streamshards/(\S+)\.py", stack)[-1]
             parts[next(part for part in _PARTS if re.match(_PARTS[part], file))] += int(times)
-    return {
-        part: round(times * each, 1) for part, times in [("all", parts.total()), *parts.items()]
-    }
+    seconds = parts.total() / _SAMPLES_A_SECOND
+    samples = len(corpus(kind)) * SAMPLES_A_SHARD * _EPOCHS[kind]
+    shares = {part: round(times / parts.total(), 2) for part, times in parts.most_common()}
+    return {"microseconds": round(seconds / samples * 1e6, 1), **shares}
 
 
 def measure() -> dict[str, Any]:
+    source = Path(__file__).with_name("gil_clock.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", CLOCK, source, "-ldl"], check=True)
+    figures = {}
     for kind in _EPOCHS:
         corpus(kind)
-    return {
-        f"{kind}, {name}": microseconds_a_sample(kind, processes)
-        for kind in _EPOCHS
-        for name, processes in (("threads", 0), ("processes", CORES))
-    }
+        for name, processes in (("threads", 0), ("processes", CORES)):
+            runs = [clocked(kind, processes) for _ in range(3)]
+            figures[f"{kind}, {name}"] = {
+                "microseconds a sample": sorted(round(run["held"], 1) for run in runs),
+                "cores that it could feed": round(statistics.median(run["cores"] for run in runs)),
+                "py-spy": sampled(kind, processes),
+            }
+    return figures
+
+
+def run_job(kind: str, processes: int) -> None:
+    pipeline = reference_job(ss.shards(corpus(kind) * _EPOCHS[kind]).shuffle(1000))
+    if "LD_PRELOAD" not in os.environ:
+        drain(pipeline, processes=processes)
+        return
+    held = ctypes.PyDLL(str(CLOCK)).seconds_held
+    held.restype = ctypes.c_double
+    check_clock(held)
+    before, busy_before = held(), sum(os.times()[:4])
+    samples = drain(pipeline, processes=processes)
+    seconds, busy = held() - before, sum(os.times()[:4]) - busy_before
+    print(json.dumps({"held": seconds / samples * 1e6, "cores": busy / seconds}))
+
+
+def check_clock(held: Callable[[], float]) -> None:
+    """Of a sum, which holds the GIL, and a compression, which does not, it must count the first."""
+    noise = os.urandom(4 << 20)
+    before, start = held(), time.thread_time()
+    sum(range(5_000_000))
+    summing = time.thread_time() - start
+    zlib.compress(noise)
+    if not 0.9 < (held() - before) / summing < 1.3:
+        raise SystemExit(
+            "this build of Python hides its calls for the GIL from a preloaded library"
+        )
 
 
 if __name__ == "__main__":
-    shards = corpus(sys.argv[1]) * _EPOCHS[sys.argv[1]]
-    print(drain(reference_job(ss.shards(shards).shuffle(1000)), processes=int(sys.argv[2])))
+    run_job(sys.argv[1], int(sys.argv[2]))
