@@ -271,7 +271,7 @@ def test_under_torchrun_a_broken_shard_stops_no_other_rank(data, tmp_path):
     assert status(tmp_path / "out")["done"] == 3
 
 
-def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
+def run_on_ray(data, tmp_path, **variables):
     from ray._private.accelerators import get_all_accelerator_resource_names
 
     # Ray asks cloud metadata servers who it is unless it finds this file, even with statistics off.
@@ -285,16 +285,30 @@ def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which keeps it on 127.0.0.1
             "RAY_OVERRIDE_RESOURCES": json.dumps({**no_probing, "CPU": 2}),
             "NOTES": str(tmp_path),
-            "DIE_ON": "2-8",
+            **variables,
         }
-        succeed(
+        return execute(
             [sys.executable, *arguments(data, tmp_path / "out", "--engine=ray", "--actors=2")],
             env=env,
         )
+
+
+def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
+    result = run_on_ray(data, tmp_path, DIE_ON="2-8")
+    assert result.returncode == 0, result.stderr[-4000:]
     assert files(tmp_path / "out") == unbroken
     assert len(lines(tmp_path / "deaths")) >= 1
-    assert len(lines(tmp_path / "loads")) == 3
+    # The job may end before the dead actor's successor has loaded.
+    loads = lines(tmp_path / "loads")
+    assert len(loads) == len(set(loads)) in (2, 3)
     assert len(lines(tmp_path / "batches")) == 13
+
+
+def test_ray_gives_a_shard_up_after_four_real_deaths(data, tmp_path):
+    result = run_on_ray(data, tmp_path, ALWAYS_DIE_ON="2-8")
+    assert result.returncode == 1 and "4 actors died on it" in result.stderr
+    assert len(lines(tmp_path / "deaths")) == 4
+    assert status(tmp_path / "out")["done"] == 3
 
 
 def test_join(data, unbroken, tmp_path):

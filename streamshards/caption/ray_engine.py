@@ -1,6 +1,8 @@
 """Runs the job on Ray: each actor loads the model once, and takes shards as it comes free."""
 
 import contextlib
+import functools
+from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -8,21 +10,18 @@ from ..errors import StreamShardsError, import_extra
 from .folder import Task
 from .worker import Outcome, Worker
 
-_DEATHS_A_SHARD = 3
+_MOST_DEATHS = 4  # on one shard, or for each actor in a row while loading
 
 
 class _Actor:
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._loaded = worker, False
+        self._worker = worker
 
     def load(self) -> None:
         """Not in the constructor, where an error would look like a death."""
-        if not self._loaded:
-            self._worker.load()
-            self._loaded = True
+        self._worker.load()
 
     def caption(self, task: Task) -> Outcome:
-        self.load()
         (outcome,) = self._worker.run([task])
         return outcome
 
@@ -34,6 +33,9 @@ class RayEngine:
         self._ray = import_extra("ray", "ray")
         self._worker, self._wanted, self._use_gpus = worker, actors, use_gpus
         self._actors: list[Any] = []
+        self._idle: list[Any] = []
+        self._calls: dict[Any, tuple[Any, Task | None]] = {}
+        self._failed_loads = 0
         self._started_ray = False
 
     def load(self, most: int) -> None:
@@ -42,45 +44,61 @@ class RayEngine:
             ray.init(include_dashboard=False)
             self._started_ray = True
         gpus = int(ray.cluster_resources().get("GPU", 0)) if self._use_gpus else 0
-        count = min(self._wanted or gpus or 1, most)
+        count = self._count = min(self._wanted or gpus or 1, most)
         cores = 1 if gpus else max(1, int(ray.cluster_resources().get("CPU", 1)) // count)
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        actor = ray.remote(_Actor).options(
-            num_cpus=min(cores, int(largest)),
-            num_gpus=1 if gpus else 0,
-            max_restarts=-1,
-            max_task_retries=_DEATHS_A_SHARD,
-        )
-        shared = ray.put(self._worker)
-        self._actors = [actor.remote(shared) for _ in range(count)]
-        self._loading = {actor.load.remote(): actor for actor in self._actors}
-        (first,), _ = ray.wait(list(self._loading))
-        with self._own_errors():
-            ray.get(first)
+        # Ray's own retries stay off: it spends several on one death while the actor restarts.
+        kind = ray.remote(_Actor).options(num_cpus=min(cores, int(largest)), num_gpus=int(gpus > 0))
+        self._new_actor = functools.partial(kind.remote, ray.put(self._worker))
+        for _ in range(count):
+            self._start_actor()
+        while not self._idle:
+            self._collect()
 
     def run(self, tasks: list[Task]) -> Generator[Outcome, None, None]:
-        ray, waiting = self._ray, tasks[::-1]
-        # An actor gets a shard only once it is up, so one that is never scheduled holds none.
-        running: dict[Any, tuple[Any, Task | None]] = {
-            call: (actor, None) for call, actor in self._loading.items()
-        }
-        while waiting or any(task for _, task in running.values()):
-            (call,), _ = ray.wait(list(running))
-            actor, task = running.pop(call)
-            try:
-                with self._own_errors():
-                    outcome = ray.get(call)
-            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
-                if task is None:
-                    raise StreamShardsError("an actor dies each time it loads the model") from None
-                outcome = Outcome(task, failure=f"{_DEATHS_A_SHARD + 1} actors died on it")
+        waiting, left = tasks[::-1], len(tasks)
+        deaths: Counter[str] = Counter()
+        while left:
+            # An actor gets a shard only once it is up, so one that is never scheduled holds none.
+            while waiting and self._idle:
+                actor, following = self._idle.pop(), waiting.pop()
+                self._calls[actor.caption.remote(following)] = actor, following
+            task, outcome = self._collect()
+            if task and not outcome:
+                deaths[task.url] += 1
+                if deaths[task.url] < _MOST_DEATHS:
+                    waiting.append(task)
+                    continue
+                outcome = Outcome(task, failure=f"{_MOST_DEATHS} actors died on it")
                 with self._worker.folder.writing():
                     self._worker.folder.fail(task, str(outcome.failure))
-            if waiting:
-                following = waiting.pop()
-                running[actor.caption.remote(following)] = actor, following
-            if task:
+            if outcome:
+                left -= 1
                 yield outcome
+
+    def _start_actor(self) -> None:
+        actor = self._new_actor()
+        self._actors.append(actor)
+        self._calls[actor.load.remote()] = actor, None
+
+    def _collect(self) -> tuple[Task | None, Outcome | None]:
+        """The task of the next call to end, and its outcome unless the actor died."""
+        ray = self._ray
+        (call,), _ = ray.wait(list(self._calls))
+        actor, task = self._calls.pop(call)
+        try:
+            with self._own_errors():
+                outcome = ray.get(call)
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+            self._failed_loads += task is None
+            if self._failed_loads >= _MOST_DEATHS * self._count:
+                raise StreamShardsError("an actor dies each time it loads the model") from None
+            ray.kill(actor)  # it may only be out of reach, and must not go on writing
+            self._start_actor()
+            return task, None
+        self._failed_loads = 0
+        self._idle.append(actor)
+        return task, outcome
 
     def close(self) -> None:
         for actor in self._actors:

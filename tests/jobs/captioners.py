@@ -32,6 +32,9 @@ class Sampler:
         time.sleep(float(os.environ.get("PAUSE", 0)))
         if os.environ.get("DIE_ON") in texts and not self._note("deaths", os.getpid()):
             os.kill(os.getpid(), signal.SIGKILL)
+        if os.environ.get("ALWAYS_DIE_ON") in texts:
+            self._note("deaths", os.getpid())
+            os.kill(os.getpid(), signal.SIGKILL)
         self.batches.append(texts)
         self._note("batches", *texts)
         words = torch.multinomial((colours @ self.weights).softmax(-1), 3).tolist()
