@@ -3,6 +3,7 @@
 Each step's keys go to OUT/log.RUN.RANK. A step counts only once a checkpoint holds it.
 """
 
+import gc
 import json
 import os
 import signal
@@ -63,7 +64,6 @@ def with_ddp():
                 }
                 if rank == 0:
                     torch.save(saved, out / "saved.pt")
-    dist.destroy_process_group()
 
 
 def with_accelerate():
@@ -140,3 +140,7 @@ def with_trainer():
 
 
 globals()[f"with_{framework}"]()
+# torch aborts if one of gloo's threads frees a tensor while Python ends, so they must end first.
+if dist.is_initialized():
+    dist.destroy_process_group()
+gc.collect()
