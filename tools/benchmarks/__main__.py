@@ -8,7 +8,6 @@ from .measuring import FOLDER
 
 ON_THE_CPU = (
     "throughput",
-    "fast",
     "pixels",
     "overheads",
     "gil",

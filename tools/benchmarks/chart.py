@@ -13,12 +13,13 @@ LABELS = {
     "dali": "DALI (CPU)",
     "webdataset_tuned": "webdataset, tuned",
     "streamshards": "streamshards",
+    "streamshards_fast": "streamshards, fast=True",
 }
 
 
 def measure() -> str:
     figures = json.loads((FOLDER / "throughput.json").read_text())
-    chart = Figure(figsize=(9, 3), layout="constrained")
+    chart = Figure(figsize=(9, 3.3), layout="constrained")
     colours = ["#1f6fb2" if name.startswith("streamshards") else "#a9b0b8" for name in LABELS]
     for axes, kind in zip(chart.subplots(1, 2, sharey=True), figures):
         rates = [figures[kind]["samples/s"][name] for name in LABELS]

@@ -24,21 +24,24 @@ def runners(shards: list[str], *names: str) -> dict[str, Callable[[], int]]:
     others = {**peers.STOCK, "webdataset_tuned": peers.webdataset_tuned}
     runs = {name: functools.partial(peer, loader) for name, loader in others.items()}
     runs["streamshards"] = functools.partial(drain, reference_job(ss.shards(shards)))
-    runs["fast"] = functools.partial(drain, reference_job(ss.shards(shards), fast=True))
+    runs["streamshards_fast"] = functools.partial(
+        drain, reference_job(ss.shards(shards), fast=True)
+    )
     return {name: functools.partial(checked, runs[name]) for name in names}
 
 
 def measure() -> dict[str, Any]:
     torch.set_num_threads(1)
-    figures, names = {}, (*peers.STOCK, "webdataset_tuned", "streamshards")
+    figures, names = {}, (*peers.STOCK, "webdataset_tuned", "streamshards", "streamshards_fast")
     for kind in ("small", "web"):
         race(runners(corpus("small")[:2], *names), rounds=1)
-        rates = race(runners(corpus(kind), *names))
+        rates = race(runners(corpus(kind), *names), rounds=5)
         best = max(peers.STOCK, key=rates.__getitem__)
         figures[kind] = {
             "samples/s": rates,
             "over webdataset": ratio(rates, "streamshards", "webdataset"),
             "over the best stock peer": ratio(rates, "streamshards", best),
             "over tuned webdataset": ratio(rates, "streamshards", "webdataset_tuned"),
+            "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
         }
     return figures
