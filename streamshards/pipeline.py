@@ -193,7 +193,7 @@ class Pipeline:
             "size": None if size is None else check_size(size),
             "field": _field(field),
             "crop": crop,
-            "fast": fast,
+            "fast": bool(fast),
             "transform": transform,
             "exif": exif,
             "background": colour_of(background),

@@ -194,9 +194,9 @@ class TarReader:
 
     def _checked_size(self, header: bytes) -> int:
         with contextlib.suppress(ValueError):
-            size: int | None = int(header[124:136].rstrip(b"\0"), 8)
-            if adler32(header) & 65535 == _adler_of(header[148:156]) and size and size > 0:
-                return size
+            stated = int(header[124:136].rstrip(b"\0"), 8)
+            if adler32(header) & 65535 == _adler_of(header[148:156]) and stated >= 0:
+                return stated
         size = _number(header[124:136])
         if size is None or not _is_header(header):
             raise BadData(f"the tar header at byte {self._base + self._at - 512:,} is damaged")
