@@ -65,6 +65,8 @@ class TarReader:
         start = self._base + self._at
         while True:
             if start == self._base + self._at:
+                if self._at == len(self._buffer):
+                    self._refill(512)
                 yield (members := self._plain_members())
                 self._skip_unread()
                 start = self._base + self._at
