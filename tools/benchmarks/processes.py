@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from statistics import quantiles
+from statistics import median, quantiles
 from typing import Any
 
 import streamshards as ss
@@ -33,21 +33,26 @@ def busy_loop(shards: list[str]) -> dict[str, Any]:
             spin(turns)
         return (time.perf_counter() - start) / steps
 
-    def share_lost(batches: Iterator[Any]) -> float:
-        """Steps that fetch, against steps on either side during which the loader is idle."""
+    def shares(batches: Iterator[Any]) -> tuple[float, float]:
+        """The time lost against steps on either side with the loader idle, and the time stopped."""
         before = seconds_a_step(lambda: None, 2)
         seconds_a_step(batches.__next__, _STEPS_FETCHED_AHEAD)
+        start = time.thread_time()
         fed = seconds_a_step(batches.__next__, 4)
+        running = (time.thread_time() - start) / 4
         time.sleep(_STEPS_FETCHED_AHEAD * step_seconds / 2)
-        return 1 - (before + seconds_a_step(lambda: None, 2)) / 2 / fed
+        return 1 - (before + seconds_a_step(lambda: None, 2)) / 2 / fed, 1 - running / fed
 
     figures, spare = {}, max(1, CORES - 1)
     for name in ("processes", "workers"):
         with pipeline.loader(**{name: spare}) as loader:
             next(batches := iter(loader))
             time.sleep(_STEPS_FETCHED_AHEAD * step_seconds)
-            shares = quantiles(share_lost(batches) for _ in range(15))
-        figures[f"share lost with {name}={spare}, quartiles"] = [round(each, 3) for each in shares]
+            lost, stopped = zip(*(shares(batches) for _ in range(15)))
+        figures[f"{name}={spare}"] = {
+            "share lost, quartiles": [round(each, 3) for each in quantiles(lost)],
+            "share stopped": round(median(stopped), 3),
+        }
     return figures
 
 
