@@ -186,7 +186,7 @@ class Pipeline:
         """Replaces the image member by `image`: uint8, 3 x H x W.
 
         `crop` is "center", "random" (with `scale`, `ratio` and `flip`), "pad" or "fit". `fast`
-        decodes large JPEGs at a lower scale. `transform`, in place of `size`, gets a PIL image.
+        decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
         A truncated picture is a bad sample, and so is a sample with two and no `field`.
         """
         settings: dict[str, Any] = {
