@@ -47,7 +47,7 @@ class RayEngine:
         count = self._count = min(self._wanted or gpus or 1, most)
         cores = 1 if gpus else max(1, int(ray.cluster_resources().get("CPU", 1)) // count)
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-        # Ray's own retries stay off: it spends several on one death while the actor restarts.
+        # Ray's own retries stay off: one death can use them all up while the actor restarts.
         kind = ray.remote(_Actor).options(num_cpus=min(cores, int(largest)), num_gpus=int(gpus > 0))
         self._new_actor = functools.partial(kind.remote, ray.put(self._worker))
         for _ in range(count):

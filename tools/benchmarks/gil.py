@@ -1,7 +1,7 @@
 """How long the loader's process holds the GIL for each sample, and in which part.
 
-`gil_clock.c` counts the processor time exactly. py-spy says where it goes; its own total is higher
-on a full machine, since it also counts a holder that is waiting for a core.
+`gil_clock.c` counts the processor time exactly. py-spy says where it goes; its own total can be
+higher on a full machine, since it also counts a holder that is waiting for a core.
 """
 
 import ctypes
