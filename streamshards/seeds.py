@@ -6,6 +6,7 @@ Saved states rely on these functions: a change to one is a change of the state f
 import hashlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -34,11 +35,9 @@ def uniforms(seed: int, first: int) -> Iterator[float]:
     """`uniform(seed, counter)` from the counter `first` on, worked out many at a time."""
 
     def block(start: int) -> list[float]:
-        value = np.arange(start + 1, start + _AT_A_TIME + 1, dtype=np.uint64)
-        value = value * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed & _MASK)
-        value = (value ^ value >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-        value = (value ^ value >> 27) * np.uint64(0x94D049BB133111EB)
-        return list((((value ^ value >> 31) >> 11) / (1 << 53)).tolist())
+        counters: Any = np.arange(start, start + _AT_A_TIME, dtype=np.uint64)
+        draws: Any = uniform(seed, counters)  # its arithmetic holds for an array as for a number
+        return list(draws.tolist())
 
     return itertools.chain.from_iterable(map(block, itertools.count(first, _AT_A_TIME)))
 

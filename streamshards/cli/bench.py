@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--size", type=common.positive, default=224, help="(default: 224)")
     add("--batch-size", type=common.positive, default=128, help="(default: 128)")
-    add("--fast", action="store_true", help="decode large JPEGs at a lower scale")
+    add("--fast", action="store_true", help="decode large JPEGs less exactly")
     add("--shuffle", type=common.positive, metavar="BUFFER")
     add("--tokenizer", metavar="NAME", help="also tokenize the alt-text")
     add("--device", help="also copy the batches there")

@@ -106,7 +106,7 @@ def _of_frame(frame: bytes) -> Header | None:
 
 
 def _without_the_lowest_bit(data: bytes) -> bytes:
-    """The last scan takes a third of the time. If its steps are fine, shrinking hides its loss."""
+    """The last scan takes over a quarter of the time. Shrinking hides it, if its steps are fine."""
     tables = (data[at + 4 : at + 11] for marker, at, _ in _segments(data) if marker == _TABLES)
     luma = next(tables, b"")
     if luma[:1] != b"\0" or max(luma) > _COARSEST_STEP or not data.endswith(_END):

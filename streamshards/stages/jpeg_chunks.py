@@ -61,7 +61,7 @@ def decode_all(
         (index, data, decoding, source(decoding.shape), options, target(index % slots * size, out))
         for index, (data, (decoding, options, out, _, _)) in enumerate(zip(payloads, jobs))
     ]
-    decode, decoded, resize_into = jpeg.decode, bench.decoded, bench.resize
+    decode, decoded, resize_into = jpeg.decode, bench.decoded, resize.resizer()
     for first in range(0, len(jobs), slots):
         for index, data, decoding, whole, options, resized in steps[first : first + slots]:
             try:
@@ -91,10 +91,6 @@ class _Workbench:
         self.source = remembered(lambda shape: resize.view(decoded, shape))
         self.target = remembered(lambda start, shape: resize.view(resized[start:], shape))
         self._planes = remembered(functools.partial(_planes, resized))
-
-    @functools.cached_property
-    def resize(self) -> Any:
-        return resize.new_resizer()
 
     def copy_out(self, jobs: Sequence[Job], block: Pixels) -> None:
         if {job.turn for job in jobs} == {UPRIGHT}:

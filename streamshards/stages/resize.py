@@ -1,6 +1,7 @@
 """Antialiased bicubic resizing of uint8 pixels."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ except ImportError:  # it has no wheels for Linux on Arm
 
 Pixels = NDArray[np.uint8]
 _MOST_WASTE = 8
+_local = threading.local()
 
 
 def resized(pixels: Pixels, cut: Cut, shrunk: int) -> Pixels:
@@ -30,13 +32,15 @@ def resized(pixels: Pixels, cut: Cut, shrunk: int) -> Pixels:
     if not HAS_BOX_RESIZER:
         return resize_tensor(torch.from_numpy(pixels).permute(2, 0, 1), cut)[:3].numpy()
     out = np.empty((*cut.shape, 4), np.uint8)
-    new_resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, shrunk))
+    resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, shrunk))
     return out.transpose(2, 0, 1)[:3]
 
 
-def new_resizer() -> Callable[[Any, Any, Any], None]:
-    """Takes two views and options, in one thread. The library's own wrapper would only add time."""
-    resize: Callable[[Any, Any, Any], None] = rust_lib.RustResizer().resize_pil
+def resizer() -> Callable[[Any, Any, Any], None]:
+    """This thread's, which takes two views and options. The library's wrapper would add time."""
+    if not hasattr(_local, "resize"):
+        _local.resize = rust_lib.RustResizer().resize_pil
+    resize: Callable[[Any, Any, Any], None] = _local.resize
     return resize
 
 

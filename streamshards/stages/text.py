@@ -63,7 +63,7 @@ class AltText(ItemStage):
 
     def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
         """The JSON member. A manifest's row is its own record."""
-        member = "json" if "json" in sample else _member(sample, "json")
+        member = _member(sample, "json")
         if member is None:
             return sample
         record = sample[member]
