@@ -1,11 +1,10 @@
 """Small shards as people really make them, each with its right result."""
 
-import gzip
 import io
 import tarfile
 from typing import Any
 
-from helpers import BLUE, GREY, RED, WHITE, encode, flat, pair, record, tar
+from helpers import BLUE, GREY, RED, WHITE, encode, flat, gzipped, pair, record, tar
 from PIL import Image
 
 Case = tuple[bytes, dict[str, Any]]
@@ -51,7 +50,7 @@ def cases() -> dict[str, Case]:
         ),
         "made-on-macos": (tar([(".DS_Store", b"\0"), *apple]), BOTH),
         "stray-readme": (tar([A[0], ("README", b"hello"), A[1], *B]), BOTH),
-        "gzip-named-tar": (gzip.compress(clean), BOTH),
+        "gzip-named-tar": (gzipped(clean), BOTH),
         "long-name-gnu": with_key("d" * 150, tarfile.GNU_FORMAT),
         "accented-name-pax": with_key("v1.0/café 東京", tarfile.PAX_FORMAT),
         "grey": with_image(encode(flat(128, "L")), GREY),

@@ -1,5 +1,6 @@
 """Makers of real shards, and the checks that several test files share."""
 
+import gzip
 import io
 import json
 import os
@@ -38,6 +39,11 @@ def photo(name="astronaut"):
     from skimage import data
 
     return Image.fromarray(getattr(data, name)())
+
+
+def gzipped(data):
+    """With no timestamp, so that neither a test's input nor its id depends on the clock."""
+    return gzip.compress(data, mtime=0)
 
 
 def record(*texts):

@@ -255,7 +255,8 @@ def test_batches_from_processes_equal_those_from_threads():
 
 def test_large_members_reach_a_child_as_bytes(tmp_path):
     members = [
-        (f"{n}.bin", os.urandom(size)) for n, size in enumerate([0, 8191, 8192, 3 << 20] * 5)
+        (f"{n}.bin", random.Random(n).randbytes(size))
+        for n, size in enumerate([0, 8191, 8192, 3 << 20] * 5)
     ]
     chain = ss.shards(save(tmp_path / "x.tar", members)).map(lambda s: (type(s["bin"]), s["bin"]))
     assert run(chain, processes=2) == [(bytes, payload) for _, payload in members]

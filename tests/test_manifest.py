@@ -1,11 +1,10 @@
-import gzip
 import json
 import os
 import pickle
 import tracemalloc
 
 import pytest
-from helpers import keys, run, save
+from helpers import gzipped, keys, run, save
 
 import streamshards as ss
 
@@ -24,8 +23,8 @@ FORMS = {
     "array": json.dumps(ROWS).encode(),
     "indented array": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
-    "gzipped lines": gzip.compress(LINES.encode()),
-    "gzipped array": gzip.compress(json.dumps(ROWS).encode("utf-16")),
+    "gzipped lines": gzipped(LINES.encode()),
+    "gzipped array": gzipped(json.dumps(ROWS).encode("utf-16")),
 }
 
 
@@ -54,7 +53,9 @@ def test_a_bad_row_gives_its_file_and_line(content, line, tmp_path):
     assert keys(run(pipeline, on_error="skip")) == ["1", "3"]
 
 
-@pytest.mark.parametrize("content", [b'[{"id": 1},\n{"id": 2}', gzip.compress(LINES.encode())[:-9]])
+@pytest.mark.parametrize(
+    "content", [b'[{"id": 1},\n{"id": 2}', gzipped(LINES.encode())[:-9]], ids=["array", "gzip"]
+)
 def test_a_cut_manifest_is_no_short_one(content, tmp_path):
     with pytest.raises(ss.ConfigError, match="rows.json: .*(line 2|cut short)"):
         list(ss.manifest(save(tmp_path / "rows.json", content)))

@@ -1,5 +1,4 @@
 import bz2
-import gzip
 import io
 import lzma
 import os
@@ -8,7 +7,7 @@ import subprocess
 import tarfile
 
 import pytest
-from helpers import keys, pair, run, save, tar
+from helpers import gzipped, keys, pair, run, save, tar
 
 import streamshards as ss
 from streamshards.errors import BadData
@@ -16,7 +15,7 @@ from streamshards.sources.compression import zstd
 from streamshards.sources.tar import TarReader
 
 DIALECTS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
-COMPRESSORS = (gzip.compress, bz2.compress, lzma.compress, zstd.compress)
+COMPRESSORS = (gzipped, bz2.compress, lzma.compress, zstd.compress)
 
 
 class Dribble(io.BytesIO):
@@ -127,7 +126,7 @@ def test_compression_is_told_by_content_and_checked(compress):
 
 
 def test_a_wrong_gzip_checksum_raises():
-    packed = gzip.compress(tar(pair("a")))
+    packed = gzipped(tar(pair("a")))
     with pytest.raises(BadData, match="damaged"):
         read(packed[:-8] + bytes(4) + packed[-4:])
 
@@ -165,7 +164,7 @@ def test_limits_refuse_before_reading():
     with pytest.raises(BadData, match="header_bytes"):
         read(with_header(huge, 156, b"x"))
     with pytest.raises(BadData, match="decompressed_bytes"):
-        read(gzip.compress(tar([("a.x", bytes(100_000))])), decompressed_bytes=50_000)
+        read(gzipped(tar([("a.x", bytes(100_000))])), decompressed_bytes=50_000)
 
 
 def test_a_large_member_leaves_its_neighbours(tmp_path):

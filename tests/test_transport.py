@@ -1,5 +1,4 @@
 import gc
-import gzip
 import io
 import json
 import logging
@@ -10,6 +9,7 @@ import pytest
 from helpers import (
     execute,
     free_port,
+    gzipped,
     is_running,
     keys,
     piped,
@@ -90,7 +90,7 @@ def test_a_scheme_registered_with_webdataset(expected, monkeypatch):
 
 
 @pytest.mark.parametrize("quirk", [None, "ranges", "etags", "lengths"])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzipped])
 def test_http_goes_on_after_cuts(quirk, pack, server, expected):
     if quirk:
         setattr(server, quirk, False)
