@@ -1,13 +1,15 @@
 """Fast, resumable loading and captioning of image-text pairs in plain tar shards."""
 
-from .caption import Captioner, CaptionError, PrefixCaptioner, caption
-from .errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
-from .limits import Limits
-from .loader import Loader, gather_states
-from .pipeline import Pipeline
-from .recipes import recipe, register
-from .sources.writer import write
-from .starters import list_shards, manifest, mix, samples, shards
+from .api.loader import Loader, gather_states
+from .api.pipeline import Pipeline
+from .api.registry import recipe, register
+from .api.starters import list_shards, manifest, mix, samples, shards
+from .core.errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
+from .core.limits import Limits
+from .jobs.caption.captioner import Captioner
+from .jobs.caption.job import CaptionError, caption
+from .jobs.caption.prefix import PrefixCaptioner
+from .sources.tar.writer import write
 from .version import __version__ as __version__
 
 __all__ = [

@@ -35,4 +35,4 @@ def server():
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("streamshards.transport.streams._FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("streamshards.io.streams._FIRST_BACKOFF", 0.001)

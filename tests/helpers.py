@@ -21,7 +21,7 @@ import streamshards as ss
 
 RED, BLUE, WHITE, GREY = (200, 30, 30), (30, 30, 200), (255, 255, 255), (128, 128, 128)
 ROOT = Path(__file__).parent.parent
-JOBS = ROOT / "tests" / "jobs"
+PROGRAMS = ROOT / "tests" / "programs"
 GPT2 = "openai-community/gpt2"
 
 
@@ -191,7 +191,7 @@ def torchrun(ranks, *arguments):
 
 
 def execute(command, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": f"{JOBS}:{JOBS.parent}", **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": f"{PROGRAMS}:{PROGRAMS.parent}", **(env or {})}
     return subprocess.run(
         list(map(str, command)), env=environment, capture_output=True, text=True, **options
     )

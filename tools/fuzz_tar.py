@@ -14,9 +14,10 @@ from pathlib import Path
 
 import atheris
 
-from streamshards.errors import BadData
-from streamshards.limits import Limits
-from streamshards.sources import compression, names, pairing, tar
+from streamshards.core.errors import BadData
+from streamshards.core.limits import Limits
+from streamshards.io import compression
+from streamshards.sources.tar import names, pairing, reader
 
 LIMITS = Limits(decompressed_bytes=1 << 20)
 
@@ -32,7 +33,7 @@ class Pieces(io.BytesIO):
 
 def samples(data: bytes, piece: int) -> list[object] | None:
     entries = pairing.Pairing(
-        tar.TarReader(Pieces(data, piece), LIMITS),
+        reader.TarReader(Pieces(data, piece), LIMITS),
         "fuzz",
         cursor=(0, 0),
         wanted=None,
@@ -76,7 +77,7 @@ def write_seeds(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for module in (tar, pairing, names, compression):
+    for module in (reader, pairing, names, compression):
         for holder in (module, *(each for each in vars(module).values() if isinstance(each, type))):
             for function in vars(holder).values():
                 if hasattr(function, "__code__") and function.__module__ == module.__name__:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..loader import Loader, gather_states
+from ..api.loader import Loader, gather_states
 
 
 class Resumable:

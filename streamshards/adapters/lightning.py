@@ -6,8 +6,8 @@ from typing import Any
 
 import lightning
 
-from ..loader import Loader, gather_states
-from ..pipeline import Pipeline
+from ..api.loader import Loader, gather_states
+from ..api.pipeline import Pipeline
 
 
 class Feed(lightning.Callback):

@@ -7,9 +7,9 @@ from typing import Any
 
 import transformers
 
-from ..errors import ConfigError, StateError
-from ..files import write_json
-from ..loader import Loader, gather_states
+from ..api.loader import Loader, gather_states
+from ..core.errors import ConfigError, StateError
+from ..io.atomic import write_json
 
 STATE_FILE = "streamshards_state.json"
 

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ..errors import ConfigError, StreamShardsError
+from ..core.errors import ConfigError, StreamShardsError
 from ..version import __version__
 from . import bench, caption, index, inspect, pack, preview, status, verify
 from .common import FAULTS, USAGE, say

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import StreamShardsError
+from ..core.errors import StreamShardsError
 from . import common
 
 

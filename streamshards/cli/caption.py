@@ -16,10 +16,11 @@ import pkgutil
 import sys
 from typing import Any
 
-from ..caption.huggingface import DEFAULT_MODEL, DTYPES, HuggingFaceCaptioner
-from ..caption.job import CaptionError, caption
-from ..caption.placement import finish_with_peers
-from ..errors import ConfigError, describe
+from ..core.errors import ConfigError, describe
+from ..distributed.ranks import variable
+from ..distributed.torchrun import finish_with_peers
+from ..jobs.caption.huggingface import DEFAULT_MODEL, DTYPES, HuggingFaceCaptioner
+from ..jobs.caption.job import CaptionError, caption
 from . import common
 
 _JOB = (
@@ -77,7 +78,7 @@ def run(options: argparse.Namespace) -> int:
         summary = caption(
             common.spec_of(options),
             options.out,
-            progress=not options.quiet and os.environ.get("LOCAL_RANK", "0") == "0",
+            progress=not options.quiet and not variable("LOCAL_RANK", 0),
             **given,
             **common.shard_options(options),
         )

@@ -11,16 +11,16 @@ from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
-from ..errors import BadData, ConfigError, Skip, describe
-from ..limits import DEFAULT_LIMITS
-from ..loader import Loader
-from ..masking import printable
-from ..pipeline import Pipeline
-from ..sources.text import decode_text
-from ..starters import shards
-from ..transport.listing import expand
-from ..transport.opening import Transport
-from ..transport.urls import scheme_of
+from ..api.loader import Loader
+from ..api.pipeline import Pipeline
+from ..api.starters import shards
+from ..core.errors import BadData, ConfigError, Skip, describe
+from ..core.limits import DEFAULT_LIMITS
+from ..core.masking import printable
+from ..core.urls import scheme_of
+from ..io.listing import expand
+from ..io.opening import Transport
+from ..io.text import decode_text
 
 T = TypeVar("T")
 OK, FAULTS, USAGE = 0, 1, 2

@@ -14,17 +14,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..concurrency import Scope
-from ..errors import BadData, ConfigError, Skip, broken_shard, describe
-from ..files import write_json
-from ..limits import DEFAULT_LIMITS
-from ..masking import mask
-from ..sources.counts import SIZES_FILE, read_object
-from ..sources.names import is_last_dot, split_name
-from ..sources.tar import TarReader
-from ..starters import list_shards
-from ..transport.opening import Transport
-from ..transport.urls import local_path, name_parts
+from ..api.starters import list_shards
+from ..core.concurrency import CancelScope
+from ..core.errors import BadData, ConfigError, Skip, broken_shard, describe
+from ..core.limits import DEFAULT_LIMITS
+from ..core.masking import mask
+from ..core.urls import local_path, name_parts
+from ..io.atomic import write_json
+from ..io.opening import Transport
+from ..sources.tar.counts import SIZES_FILE, read_object
+from ..sources.tar.names import is_last_dot, split_name
+from ..sources.tar.reader import TarReader
 from . import common
 
 
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     out = options.out or (folder and folder / SIZES_FILE)
     if not out:
         raise ConfigError("the shards are not local, so name the file with --out")
-    transport, scope = Transport(options.retries, options.timeout), Scope()
+    transport, scope = Transport(options.retries, options.timeout), CancelScope()
     sizes = read_object(str(out), transport) if out.exists() else {}
 
     def count(url: str) -> int | Skip:

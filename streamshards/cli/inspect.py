@@ -13,11 +13,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import Skip
-from ..sources.names import IMAGE_FIELDS
-from ..stages import pillow
-from ..stages.base import fields_of
-from ..stages.text import AltText
+from ..core.errors import Skip
+from ..core.members import IMAGE_FIELDS, fields_of
+from ..transforms.image import pillow
+from ..transforms.text.alt_text import AltText
 from . import common
 
 _EXAMPLES = 3

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from ..sources.names import IMAGE_FIELDS, is_last_dot, split_name
-from ..sources.writer import write
-from ..stages.base import fields_of
-from ..transport.listing import natural_order, walk
+from ..core.errors import ConfigError
+from ..core.members import IMAGE_FIELDS, fields_of
+from ..io.listing import natural_order, walk
+from ..sources.tar.names import is_last_dot, split_name
+from ..sources.tar.writer import write
 from . import common
 
 

@@ -14,12 +14,12 @@ from typing import Any
 
 from PIL import Image
 
-from ..errors import BadData, ConfigError, Skip
-from ..files import atomic_file
-from ..limits import DEFAULT_LIMITS
-from ..masking import mask, printable
-from ..stages.join import SideFiles
-from ..starters import list_shards, shards
+from ..api.starters import list_shards, shards
+from ..core.errors import BadData, ConfigError, Skip
+from ..core.limits import DEFAULT_LIMITS
+from ..core.masking import mask, printable
+from ..io.atomic import atomic_file
+from ..transforms.tables.join import SideFiles
 from . import common
 
 _THUMBNAIL = 320

@@ -10,7 +10,7 @@ It exits with 1 if a shard has failed.
 import argparse
 from pathlib import Path
 
-from ..caption.folder import Folder
+from ..jobs.caption.folder import Folder
 from . import common
 
 

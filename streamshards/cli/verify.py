@@ -9,8 +9,8 @@ It exits with 1 if there is a fault.
 
 import argparse
 
-from ..errors import Skip
-from ..starters import list_shards, shards
+from ..api.starters import list_shards, shards
+from ..core.errors import Skip
 from . import common
 
 

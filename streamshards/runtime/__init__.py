@@ -1,1 +1,1 @@
-"""Running a recipe: threads, processes, devices and ranks."""
+"""Runs a recipe: the plan, the workers, and one pass."""

@@ -8,25 +8,24 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from ..errors import ConfigError, check_choice, check_int
-from ..items import State
-from ..order.node import Context, unknown_length
-from ..sources.manifest import Manifest
-from ..sources.shards import Shards
-from ..stages.flow import Shuffle
-from .agreement import Agreement
-from .delivery import Delivery, Feed
-from .executor import Executor
-from .plan import Planner
+from ..core.errors import ConfigError, check_choice, check_int
+from ..core.node import StreamContext, unknown_length
+from ..core.position import State
+from ..distributed.ranks import Ranks, find_ranks
+from ..distributed.step_sync import StepSync
+from ..operators.flow import Shuffle
+from ..sources.manifest.manifests import Manifest
+from ..sources.tar.shards import Shards
+from ..transforms.cuda_streams import SideStream
+from .epoch_run import Delivery, Feed
+from .planner import Planner
 from .policy import MODES, Policy
 from .prefetch import Prefetch
-from .ranks import Ranks, find_ranks
 from .recipe import Recipe
 from .state import Progress
 from .stats import Stats
 from .threads import share_of_cores
+from .worker_pool import WorkerPool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +71,11 @@ class Engine:
         self.stats = Stats()
         self.policy = Policy(options.on_error, options.max_skipped, self.stats)
         workers = share_of_cores() if options.workers is None else options.workers
-        self._executor = Executor(workers, options.processes, self.stats)
+        self._executor = WorkerPool(workers, options.processes, self.stats)
         self.node = Planner(self._executor).build(recipe, options.epoch_samples)
         self._feed: Feed | None = None
         self._fillers: Feed | None = None
-        self._agreement: Agreement | None = None
+        self._agreement: StepSync | None = None
         self._copies: Any = None
         self._owner = os.getpid()
 
@@ -94,8 +93,8 @@ class Engine:
             )
         return even == "pad" or (even == "auto" and grouped and self._recipe.has(Shuffle))
 
-    def context(self, epoch: int) -> Context:
-        return Context(
+    def context(self, epoch: int) -> StreamContext:
+        return StreamContext(
             rank=self.ranks.rank,
             world_size=self.ranks.world_size,
             seed=self._options.seed,
@@ -158,19 +157,19 @@ class Engine:
             self.stop()
             self._executor.close()
 
-    def _open(self, context: Context, state: State) -> Feed:
+    def _open(self, context: StreamContext, state: State) -> Feed:
         depth = self._options.prefetch if self._executor.workers else 0
         gpu = next((each for each in self._executor.devices.values() if each.type == "cuda"), None)
         if depth and gpu is not None and (self._copies is None or self._copies.device != gpu):
-            self._copies = torch.cuda.Stream(gpu)
+            self._copies = SideStream(gpu)
         return Feed(Prefetch(self.node, context, state, depth, self._copies, self.stats))
 
-    def _agree(self, epoch: int) -> Agreement:
+    def _agree(self, epoch: int) -> StepSync:
         chain = ".".join(stage.name for stage in self._recipe.all_stages())
         split = "its own split"
         if all(isinstance(source, Shards | Manifest) for source in self._recipe.all_sources()):
             split = f"seed {self._options.seed}, epoch {epoch} and {self._sizes()}"
-        return Agreement.of_group(self.ranks.group, chain, split)
+        return StepSync.of_group(self.ranks.group, chain, split)
 
     def _sizes(self) -> str:
         """Not the URLs themselves, which may differ from machine to machine."""

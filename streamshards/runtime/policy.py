@@ -4,8 +4,8 @@ import logging
 import time
 from collections import deque
 
-from ..errors import DataError, SampleError, ShardError, Skip, StreamShardsError
-from ..masking import printable
+from ..core.errors import DataError, SampleError, ShardError, Skip, StreamShardsError
+from ..core.masking import printable
 from .stats import Stats
 
 log = logging.getLogger("streamshards")

@@ -8,12 +8,10 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ..concurrency import Background, Scope
-from ..items import Chunk, State
-from ..order.node import Context, Node, opened
-from .devices import hand_over
+from ..core.concurrency import Background, CancelScope
+from ..core.item import Chunk
+from ..core.node import Node, StreamContext, opened
+from ..core.position import State
 from .stats import Stats
 from .threads import keep_torch_to_this_thread
 
@@ -32,20 +30,25 @@ class Prefetch:
     """With a `depth` of 0 the last stages run in the caller's thread, on the caller's stream."""
 
     def __init__(
-        self, node: Node, context: Context, state: State, depth: int, copies: Any, stats: Stats
+        self,
+        node: Node,
+        context: StreamContext,
+        state: State,
+        depth: int,
+        copies: Any,
+        stats: Stats,
     ) -> None:
-        self._scope, self._copies, self._stats = Scope(), copies, stats
+        self._scope, self._copies, self._stats = CancelScope(), copies, stats
         self._owner = os.getpid()
 
-        def produce(scope: Scope) -> Generator[tuple[Chunk, Any], None, None]:
+        def produce(scope: CancelScope) -> Generator[tuple[Chunk, Any], None, None]:
             if depth:
                 keep_torch_to_this_thread()
                 if copies is not None:
-                    torch.cuda.set_device(copies.device)
-                    torch.cuda.set_stream(copies)
+                    copies.enter()
             with opened(node, replace(context, scope=scope), state) as chunks:
                 for chunk in filter(None, chunks):
-                    yield chunk, copies.record_event() if depth and copies is not None else None
+                    yield chunk, copies.mark() if depth and copies is not None else None
                     del chunk
 
         def blocked(seconds: float) -> None:
@@ -63,7 +66,7 @@ class Prefetch:
         chunk, ready = next(self._chunks, (None, None))
         self._stats.consumer_wait += time.perf_counter() - start
         if chunk and ready is not None:
-            hand_over(chunk, ready, self._copies.device)
+            self._copies.hand_over([item.value for item in chunk], ready)
         return chunk
 
     def close(self) -> None:

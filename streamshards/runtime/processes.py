@@ -19,12 +19,12 @@ from typing import Any
 
 import torch
 
-from ..concurrency import Cancelled
-from ..errors import DataError, StreamShardsError, describe
-from ..items import Chunk, Item
-from ..stages.blocks import with_rows
+from ..core.concurrency import Cancelled
+from ..core.errors import DataError, StreamShardsError, describe
+from ..core.item import Chunk, Item
+from ..transforms.blocks import with_rows
+from .fused import FusedStages, Timings
 from .mailbox import Mailbox, uncopied
-from .segment import Segment, Timings
 
 SLOTS_A_CHILD = 2
 
@@ -32,7 +32,7 @@ SLOTS_A_CHILD = 2
 class Children:
     """Forked, so that any function runs, lambdas too, and nothing is imported again."""
 
-    def __init__(self, count: int, segments: list[Segment]) -> None:
+    def __init__(self, count: int, segments: list[FusedStages]) -> None:
         self._segments = segments
         self._free: queue.SimpleQueue[tuple[Mailbox, Any]] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
@@ -68,7 +68,7 @@ class Children:
     def all_alive(self) -> bool:
         return all(process.is_alive() for process in self._processes)
 
-    def run(self, segment: Segment, chunk: Chunk) -> Timings:
+    def run(self, segment: FusedStages, chunk: Chunk) -> Timings:
         live = [item for item in chunk if item.value is not None]
         if not live:
             return []
@@ -125,7 +125,7 @@ class Children:
             self._free.put(slot)
 
 
-def _serve(mailboxes: list[Mailbox], segments: list[Segment], parent: int) -> None:
+def _serve(mailboxes: list[Mailbox], segments: list[FusedStages], parent: int) -> None:
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -142,7 +142,7 @@ def _serve(mailboxes: list[Mailbox], segments: list[Segment], parent: int) -> No
                 _answer(by_descriptor[descriptor], segments)
 
 
-def _answer(mailbox: Mailbox, segments: list[Segment]) -> None:
+def _answer(mailbox: Mailbox, segments: list[FusedStages]) -> None:
     index, request = mailbox.receive()
     chunk = []
     for value, url, key, salt, line in request:

@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from ..errors import ConfigError
-from ..limits import DEFAULT_LIMITS, Limits
-from ..sources.indexed import MapStyle
-from ..sources.iterated import Iterated
-from ..sources.manifest import Manifest
-from ..sources.shards import Shards
-from ..stages.base import ItemStage, Stage
-from ..stages.batch import Batch
-from ..stages.cache import Cache
-from ..stages.flow import Shuffle
+from ..core.errors import ConfigError
+from ..core.limits import DEFAULT_LIMITS, Limits
+from ..core.operation import Operation
+from ..core.transform import Transform
+from ..operators.flow import Shuffle
+from ..sources.iterable import Iterated
+from ..sources.manifest.manifests import Manifest
+from ..sources.map_style import MapStyle
+from ..sources.tar.shards import Shards
+from ..transforms.cache.sample_cache import Cache
+from ..transforms.stacking import Batch
 
 _BEFORE_BATCH = ("decode_image", "alt_text", "decode_arrays", "decode_video", "join", "batch")
 
@@ -33,12 +34,12 @@ Source: TypeAlias = Shards | Manifest | MapStyle | Iterated | Mix
 
 class Recipe(NamedTuple):
     source: Source
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[Operation, ...] = ()
 
     def __repr__(self) -> str:
         return ".".join(map(repr, (self.source, *self.stages)))
 
-    def all_stages(self) -> Iterator[Stage]:
+    def all_stages(self) -> Iterator[Operation]:
         """Those of a mix's parts too."""
         for part in self.source.parts if isinstance(self.source, Mix) else ():
             yield from part.all_stages()
@@ -51,21 +52,21 @@ class Recipe(NamedTuple):
         else:
             yield self.source
 
-    def has(self, kind: type[Stage]) -> bool:
+    def has(self, kind: type[Operation]) -> bool:
         return any(isinstance(stage, kind) for stage in self.all_stages())
 
     @property
     def targets(self) -> list[str]:
         """The devices that its stages name."""
         stages = self.all_stages()
-        return [stage.target for stage in stages if isinstance(stage, ItemStage) and stage.target]
+        return [stage.target for stage in stages if isinstance(stage, Transform) and stage.target]
 
     @property
     def limits(self) -> Limits:
         source = next(self.all_sources())
         return source.limits if isinstance(source, Shards | Manifest) else DEFAULT_LIMITS
 
-    def then(self, stage: Stage) -> "Recipe":
+    def then(self, stage: Operation) -> "Recipe":
         if stage.name in _BEFORE_BATCH and self.has(Batch):
             raise ConfigError(f"{stage.name}() works on samples, so it cannot follow batch()")
         if isinstance(stage, Shuffle):
@@ -74,8 +75,8 @@ class Recipe(NamedTuple):
             self._check_cache()
         return Recipe(self.source, (*self.stages, stage))
 
-    def _first_stream_stage(self) -> Stage | None:
-        per_sample = ItemStage | Shuffle | Cache
+    def _first_stream_stage(self) -> Operation | None:
+        per_sample = Transform | Shuffle | Cache
         return next((each for each in self.all_stages() if not isinstance(each, per_sample)), None)
 
     def _check_shuffle(self) -> None:
@@ -96,7 +97,7 @@ class Recipe(NamedTuple):
         if stage := self._first_stream_stage():
             raise ConfigError(f"cache() keeps samples, so put it before {stage.name}()")
         for stage in self.stages:
-            if isinstance(stage, ItemStage) and (stage.is_random or stage.target):
+            if isinstance(stage, Transform) and (stage.is_random or stage.target):
                 why = (
                     "is random, and would give one draw for ever"
                     if stage.is_random

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..errors import StateError
-from ..items import FINISHED, Position, Saved
-from ..order.node import Context, Node
-from ..seeds import stable_hash
+from ..core.errors import StateError
+from ..core.node import Node, StreamContext
+from ..core.position import FINISHED, Position, StoredPosition
+from ..core.seeds import stable_hash
 
 FORMAT = 1
 _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts", "deal", "check")
@@ -19,7 +19,7 @@ class Progress:
     """What has been delivered of an epoch. `deal` names the resize that it descends from."""
 
     epoch: int
-    position: Position = field(default=Saved(None))
+    position: Position = field(default=StoredPosition(None))
     seen: int = 0
     skipped: int = 0
     padded: int = 0
@@ -27,7 +27,7 @@ class Progress:
     restored: bool = False
 
 
-def dump_state(progress: Progress, node: Node, context: Context) -> dict[str, Any]:
+def dump_state(progress: Progress, node: Node, context: StreamContext) -> dict[str, Any]:
     position = progress.position.dump()
     state = {
         "version": FORMAT,
@@ -44,7 +44,7 @@ def dump_state(progress: Progress, node: Node, context: Context) -> dict[str, An
     return dict(json.loads(json.dumps(state)))  # shares nothing with the running loader
 
 
-def load_state(saved: Any, node: Node, context: Context) -> Progress:
+def load_state(saved: Any, node: Node, context: StreamContext) -> Progress:
     """From this rank's state, or from the states of all ranks of any layout."""
     one = isinstance(saved, Mapping)
     states = [saved] if one else saved
@@ -102,11 +102,11 @@ def _by_rank(states: list[Any], size: int) -> list[Any]:
 
 def _same_layout(state: Any) -> Progress:
     seen, skipped, padded = state["counts"]
-    position = Saved(state["position"])
+    position = StoredPosition(state["position"])
     return Progress(state["epoch"], position, seen, skipped, padded, state["deal"], restored=True)
 
 
-def _resized(states: list[Any], node: Node, context: Context) -> Progress:
+def _resized(states: list[Any], node: Node, context: StreamContext) -> Progress:
     epoch = min(state["epoch"] for state in states)
     current = [state for state in states if state["epoch"] == epoch]
     # With even="off" some ranks may have finished the epoch, but none may be into the next.
@@ -120,8 +120,8 @@ def _resized(states: list[Any], node: Node, context: Context) -> Progress:
     ]
     if all(position is None for position in positions):
         return Progress(epoch, restored=True)
-    position = node.resize(positions, replace(context, epoch=epoch))
-    return Progress(epoch, Saved(position), deal=_digest(positions), restored=True)
+    position = node.rescale(positions, replace(context, epoch=epoch))
+    return Progress(epoch, StoredPosition(position), deal=_digest(positions), restored=True)
 
 
 def _digest(position: Any) -> str:

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..items import State
-from ..order.node import Chunks, Context, Node, Wrapper, opened, unknown_length
+from ..core.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
+from ..core.position import State
 
 
 @dataclass
@@ -56,7 +56,7 @@ class SourceMeter(Wrapper):
         super().__init__(upstream)
         self._stats = stats
 
-    def open(self, context: Context, state: State) -> Chunks:
+    def open(self, context: StreamContext, state: State) -> Chunks:
         with opened(self.upstream, context, state) as chunks:
             start = time.perf_counter()
             for chunk in chunks:
@@ -66,7 +66,7 @@ class SourceMeter(Wrapper):
                 yield chunk
                 start = time.perf_counter()
 
-    def length(self, context: Context) -> float:
+    def length(self, context: StreamContext) -> float:
         if context.skipping:
             raise unknown_length("on_error may skip samples, whatever their counts")
         return self.upstream.length(context)

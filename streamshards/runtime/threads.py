@@ -14,7 +14,7 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from ..concurrency import Scope
+from ..core.concurrency import CancelScope
 
 _PATIENCE = 2.0
 
@@ -47,8 +47,8 @@ def keep_torch_to_this_thread() -> None:
     _openmp().limit(limits=1)
 
 
-class Task:
-    def __init__(self, work: Callable[[], Any], scope: Scope) -> None:
+class PoolTask:
+    def __init__(self, work: Callable[[], Any], scope: CancelScope) -> None:
         self._work, self._scope = work, scope
         self._done = threading.Event()
         self._result: Any = None
@@ -62,7 +62,7 @@ class Task:
             self._error = error
         self._done.set()
 
-    def result(self, scope: Scope) -> Any:
+    def result(self, scope: CancelScope) -> Any:
         if not self._done.is_set():
             with scope.waking(self._done.set):
                 self._done.wait()
@@ -79,11 +79,11 @@ class ThreadPool:
         self.size = size
         self._holders = 0
         self._lock = threading.Lock()
-        self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[PoolTask | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[Callable[[Task], None]]:
+    def held(self) -> Iterator[Callable[[PoolTask], None]]:
         with self._lock:
             if not self._holders:
                 self._tasks = queue.SimpleQueue()
@@ -110,7 +110,7 @@ class ThreadPool:
                     thread.join(max(0.0, deadline - time.monotonic()))
 
 
-def _work(tasks: queue.SimpleQueue[Task | None]) -> None:
+def _work(tasks: queue.SimpleQueue[PoolTask | None]) -> None:
     keep_torch_to_this_thread()
     while task := tasks.get():
         task.run()

@@ -1,1 +1,1 @@
-"""Bytes to samples."""
+"""Where samples come from, and which rank reads which."""

@@ -1,57 +1,72 @@
-"""Sources whose items can be had by number, and the map-style dataset among them."""
+"""The order of sources whose items can be had by number: manifests and map-style datasets."""
 
-from typing import Any, NamedTuple, Protocol
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ..items import Item
-
-
-class Indexed(Protocol):
-    def __len__(self) -> int: ...
-
-    def item(self, index: int, seed: int, epoch: int) -> Item:
-        """Quick: whatever is slow is left to a stage, which runs in the pool."""
-
-    def fingerprint(self) -> str: ...
+from ..core.item import Item
+from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout
+from ..core.position import FINISHED, State, StoredPosition
+from ..core.seeds import permuted, stable_hash
+from .map_style import Indexed
 
 
-class Request(NamedTuple):
-    """Which item of a map-style dataset to fetch. It carries the epoch into child processes."""
+class IndexedNode(Node):
+    """Ranks take every n-th entry of one order. `resized` lists how far each earlier layout got."""
 
-    place: Any
-    seed: int
-    epoch: int
+    def __init__(self, source: Indexed, shuffle: bool, presplit: bool) -> None:
+        self._source, self._shuffle, self._presplit = source, shuffle, presplit
+
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        done, resized = (state["done"], state["resized"]) if state else (0, [])
+        size, seed, salt = len(self._source), stable_hash(context.salt, "rows"), context.salt
+        left, place_of = _remainder(size, resized)
+        epoch = context.user_epoch
+
+        def item(step: int, index: int) -> Item:
+            index = permuted(place_of(index), size, seed) if self._shuffle else place_of(index)
+            made = self._source.item(index, context.seed, epoch)
+            made.salt, made.position = salt, StoredPosition({"done": step, "resized": resized})
+            return made
+
+        yield from chunked(map(item, itertools.count(done + 1), self._mine(left, context)[done:]))
+
+    def _mine(self, size: int, context: StreamContext) -> range:
+        if self._presplit:
+            return range(context.worker, size, context.num_workers)
+        return range(context.reader, size, context.readers)
+
+    def length(self, context: StreamContext) -> float:
+        return len(self._mine(len(self._source), context))
+
+    def rescale(self, states: Sequence[State], context: StreamContext) -> State:
+        if self._presplit:
+            raise fixed_layout("a source with presplit=True")
+        size = len(self._source)
+        earlier: list[Any] = next(
+            (state["resized"] for state in states if isinstance(state, dict)), []
+        )
+        done = [size if state == FINISHED else state["done"] if state else 0 for state in states]
+        return {"done": 0, "resized": [*earlier, done]}
+
+    def signature(self) -> Any:
+        return {"source": self._source.fingerprint(), "shuffle": self._shuffle}
 
 
-class MapStyle:
-    def __init__(self, dataset: Any, sampler: Any, presplit: bool) -> None:
-        self.dataset, self.sampler, self.presplit = dataset, sampler, presplit
-        self.name = f"<{type(dataset).__name__}>"
+def _remainder(size: int, resized: list[list[int]]) -> tuple[int, Callable[[int], int]]:
+    """How many entries earlier layouts left, and where each of them stood at first."""
+    layers = []
+    for done in resized:
+        rests = [range(rank, size, len(done))[count:] for rank, count in enumerate(done)]
+        starts = [0, *itertools.accumulate(map(len, rests))]
+        layers.append((rests, starts))
+        size = starts[-1]
 
-    def __repr__(self) -> str:
-        sampler = "" if self.sampler is None else f", sampler=<{type(self.sampler).__name__}>"
-        return f"samples({self.name}{sampler})"
+    def place_of(index: int) -> int:
+        for rests, starts in reversed(layers):
+            rank = bisect.bisect(starts, index) - 1
+            index = rests[rank][index - starts[rank]]
+        return index
 
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def item(self, index: Any, seed: int, epoch: int) -> Item:
-        key = str(index.tolist() if hasattr(index, "tolist") else index)
-        return Item(Request(index, seed, epoch), self.name, key, 0, None)
-
-    def fingerprint(self) -> str:
-        return f"{self.name} of {len(self) if hasattr(self.dataset, '__len__') else 'unknown'}"
-
-
-def announce(target: Any, seed: int, epoch: int) -> None:
-    for method, value in (("set_seed", seed), ("set_epoch", epoch)):
-        if callable(getattr(target, method, None)):
-            getattr(target, method)(value)
-
-
-def as_sample(value: Any, item: Item) -> Any:
-    """Copies a dict, since stages change samples in place. It and its item share an identity."""
-    if not isinstance(value, dict):
-        return value
-    sample = {"__key__": item.key, "__url__": item.url, **value}
-    item.key, item.url = str(sample["__key__"]), str(sample["__url__"])
-    return sample
+    return size, place_of

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import streamshards as ss
-from streamshards.caption.huggingface import HuggingFaceCaptioner
-from streamshards.caption.prompts import PROMPT
+from streamshards.jobs.caption.huggingface import HuggingFaceCaptioner
+from streamshards.jobs.caption.prompts import PROMPT
 
 from .measuring import FOLDER, corpus, race, ratio
 

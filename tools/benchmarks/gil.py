@@ -26,12 +26,12 @@ from .measuring import CORES, FOLDER, SAMPLES_A_SHARD, corpus, drain, reference_
 CLOCK = FOLDER.resolve() / "gil_clock.so"
 _SAMPLES_A_SECOND = 500
 _EPOCHS = {"small": 4, "web": 1}
-_IN_A_PASS = re.compile(r"\(streamshards/(concurrency|loader|runtime/threads)\.py")
+_IN_A_PASS = re.compile(r"\(streamshards/(core/concurrency|api/loader|runtime/threads)\.py")
 _PARTS = {
-    "reading and shuffling": r"transport/|sources/(?!text)|order/(?!grouping)|seeds",
-    "images": r"stages/(image|jpeg|resize|geometry|pillow)",
-    "text": r"stages/(text|token)|sources/text",
-    "batching": r"stages/(batch|blocks)|order/grouping",
+    "reading and shuffling": r"io/(?!text)|sources/|core/(seeds|node|position)",
+    "images": r"transforms/image/",
+    "text": r"transforms/text/|io/text",
+    "batching": r"transforms/(stacking|blocks)|operators/batch",
     "to and from children": r"runtime/(processes|mailbox)",
     "threads and queues": r"",
 }
@@ -54,7 +54,7 @@ def sampled(kind: str, processes: int) -> dict[str, float]:
         stacks = [line.rpartition(" ") for line in profile.read().splitlines()]
     parts: Counter[str] = Counter()
     for stack, _, times in stacks:
-        if _IN_A_PASS.search(stack) and not re.search(r"importlib|Executor\.prepare", stack):
+        if _IN_A_PASS.search(stack) and not re.search(r"importlib|WorkerPool\.prepare", stack):
             file = re.findall(r"\(streamshards/(\S+)\.py", stack)[-1]
             parts[next(part for part in _PARTS if re.match(_PARTS[part], file))] += int(times)
     seconds = parts.total() / _SAMPLES_A_SECOND

@@ -51,7 +51,7 @@ def measure() -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    from . import peers  # in every job, so that all have the same imports and tokenizer
+    from . import peers
 
     way, shards = sys.argv[1], corpus("small") * int(sys.argv[2])
     if way == "webdataset":

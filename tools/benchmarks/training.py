@@ -13,7 +13,7 @@ import torch
 import webdataset
 
 import streamshards as ss
-from streamshards.runtime.agreement import Agreement
+from streamshards.distributed.step_sync import StepSync
 
 from .measuring import FOLDER, corpus, race, ratio, reference_job
 
@@ -105,7 +105,7 @@ class CountingStore:
 def store_traffic(steps: int = 100) -> dict[str, Any]:
     """Ranks take turns in one process, and run out over the last ten steps."""
     store, members = CountingStore(), list(range(RANKS))
-    ranks = [Agreement(store, members, rank, "loader", "split") for rank in members]
+    ranks = [StepSync(store, members, rank, "loader", "split") for rank in members]
     calls = [store.calls]
     for step in range(1, steps + 1):
         has_data = [step <= steps - rank % 10 for rank in members]

@@ -1,0 +1,217 @@
+"""The object that runs a recipe, and owns all that changes."""
+
+import contextlib
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from tqdm.auto import tqdm
+
+from ..core.errors import ConfigError, Skip, StateError, check_int
+from ..core.position import StoredPosition
+from ..operators.compose import CANNOT_RESUME
+from ..operators.flow import Compose, Repeat, Shuffle
+from ..runtime.engine import Engine, Options
+from ..runtime.epoch_run import Delivery, Shard, cancelled
+from ..runtime.policy import log_total
+from ..runtime.recipe import Recipe
+from ..runtime.state import Progress, dump_state, load_state
+from ..sources.parts.reading import whole_shards
+from ..sources.tar.shards import Shards
+
+
+class Loader:
+    """Runs a pipeline. Made by `pipeline.loader()`; use it in a `with` block, or `close` it.
+
+    The order depends on the data, the recipe, the seed, the epoch, the rank and the world size,
+    and on nothing else. Each whole pass moves the epoch on. A new `iter()` cancels the last and
+    starts the epoch again, except right after `load_state_dict`.
+    """
+
+    def __init__(self, recipe: Recipe, options: Options) -> None:
+        self._recipe, self._options = recipe, options
+        self._engine = Engine(recipe, options)
+        self._progress = Progress(0)
+        # Under `epoch_samples`: the latest known place from which the epoch can be reached.
+        self._anchor = StoredPosition(None)
+        self._pass: Delivery | None = None
+        self._by_shard = False
+        weakref.finalize(self, self._engine.close)
+
+    @property
+    def epoch(self) -> int:
+        return self._progress.epoch
+
+    @property
+    def rank(self) -> int:
+        return self._engine.ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._engine.ranks.world_size
+
+    @property
+    def skipped(self) -> list[Skip]:
+        """The latest 1,000 samples and shards left out. `stats()` has the totals."""
+        return list(self._engine.policy.records)
+
+    def stats(self) -> dict[str, Any]:
+        """Totals over all passes, and each stage's items, time and queue waits."""
+        return self._engine.stats.snapshot()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._deliver(self._new_pass(by_shard=False))
+
+    def by_shard(self) -> Iterator[tuple[Shard, Iterator[Any]]]:
+        """Yields `(shard, batches)` for each whole shard of this rank, empty ones too.
+
+            for shard, batches in loader.by_shard():
+                results = [model(batch) for batch in batches]
+                if shard.complete:
+                    save(shard.url, results)
+
+        It needs a pipeline on `ss.shards` that neither shuffles nor repeats, and has no state.
+        """
+        recipe, source = self._recipe, self._recipe.source
+        reorders = recipe.has(Shuffle) or recipe.has(Repeat) or self._options.epoch_samples
+        if not isinstance(source, Shards) or reorders:
+            raise ConfigError("by_shard() needs ss.shards with no shuffle, repeat or epoch_samples")
+        if self._progress.restored:
+            raise StateError("by_shard() cannot resume from a state; pass the shards that are left")
+        return self._deliver_by_shard(self._new_pass(by_shard=True), source)
+
+    def __len__(self) -> int:
+        """The exact number of steps of a whole epoch on this rank, or a TypeError."""
+        return self._engine.length(self.epoch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Moves to the start of another epoch. Naming the current one changes nothing."""
+        epoch = check_int("epoch", epoch, 0)
+        if epoch != self.epoch:
+            self._cancel()
+            self._anchor = self._here() if epoch > self.epoch else StoredPosition(None)
+            self._progress = Progress(epoch, self._anchor)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON that says what this rank has delivered, whatever it has prefetched."""
+        self._check_resumable()
+        if self._by_shard:
+            raise StateError("a by_shard() pass has no state; its finished outputs are the state")
+        return dump_state(self._progress, self._engine.node, self._engine.context(self.epoch))
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Takes this rank's state, or the list of all ranks' states from any world size.
+
+        The next pass delivers the rest of the epoch. What cannot be resumed rightly raises
+        StateError: another rank's state, another shard list or seed, an incomplete list.
+        """
+        self._check_resumable()
+        progress = load_state(state, self._engine.node, self._engine.context(self.epoch))
+        self._cancel()
+        self._progress, self._by_shard = progress, False
+        self._anchor = StoredPosition(None) if progress.seen or progress.deal else self._here()
+
+    def close(self) -> None:
+        """Stops all threads, commands and children. The state and the counters stay readable."""
+        self._cancel()
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_resumable(self) -> None:
+        if self._recipe.has(Compose):
+            raise StateError(CANNOT_RESUME)
+
+    def _here(self) -> StoredPosition:
+        """Where a later epoch can go on from. Only epochs cut from one stream do."""
+        continues = self._options.epoch_samples and not self._recipe.has(Compose)
+        return StoredPosition(self._progress.position.dump() if continues else None)
+
+    def _cancel(self) -> None:
+        if self._pass:
+            self._pass.cancelled, self._pass = True, None
+        self._engine.stop()
+
+    def _new_pass(self, by_shard: bool) -> Delivery:
+        if self._pass:  # else the engine may hold the stream that the last epoch was cut from
+            self._cancel()
+        if not self._progress.restored:
+            self._progress = Progress(self.epoch, self._anchor)
+        self._by_shard = by_shard
+        self._pass = Delivery(self._progress, self._engine.policy, self._engine.stats)
+        return self._pass
+
+    @contextlib.contextmanager
+    def _running(self, delivery: Delivery) -> Iterator[None]:
+        if delivery.cancelled:
+            raise cancelled()
+        resumed, delivery.progress.restored = delivery.progress.restored, False
+        whole = False
+        try:
+            yield
+            if delivery.skipped and not delivery.steps and not resumed and not self._by_shard:
+                raise self._engine.policy.nothing_left(delivery.skipped)
+            whole = True
+        finally:
+            log_total(delivery.skipped, delivery.seen)
+            if not delivery.cancelled:
+                self._pass = None
+                self._engine.stop(keep_stream=whole and bool(self._options.epoch_samples))
+        self._anchor, self._by_shard = self._here(), False
+        self._progress = Progress(self.epoch + 1, self._anchor)
+
+    def _deliver(self, delivery: Delivery) -> Generator[Any, None, None]:
+        with self._running(delivery):
+            values = self._engine.values(delivery)
+            with contextlib.closing(values):
+                if self._options.progress:
+                    yield from self._with_bar(values)
+                else:
+                    yield from values
+
+    def _deliver_by_shard(
+        self, delivery: Delivery, shards: Shards
+    ) -> Generator[tuple[Shard, Iterator[Any]], None, None]:
+        with self._running(delivery):
+            feed = self._engine.start(delivery.progress, by_shard=True)
+            numbers = whole_shards(shards, self._engine.context(self.epoch))
+            for number in tqdm(numbers, unit="shard") if self._options.progress else numbers:
+                shard = Shard(shards.urls[number])
+                delivery.at_boundary = False
+                # Closed before the next, so that it can never give another shard's batches.
+                with contextlib.closing(delivery.values(feed, shard)) as batches:
+                    yield shard, batches
+                if not delivery.at_boundary:
+                    delivery.pass_over(feed)
+                if not delivery.at_boundary:
+                    break
+
+    def _with_bar(self, values: Iterator[Any]) -> Iterator[Any]:
+        total = None
+        with contextlib.suppress(TypeError):
+            total = len(self)
+        return iter(tqdm(values, f"epoch {self.epoch}", total, disable=self.rank > 0))
+
+
+def gather_states(loader: Loader, state: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+    """The states of all ranks, for `load_state_dict` on any world size.
+
+    This is a collective: every rank of the loader's group must call it, at the same step.
+    `state` is one that this rank took earlier, for loops that fetch ahead of what they train on.
+    """
+    state, ranks = state or loader.state_dict(), loader._engine.ranks
+    if ranks.world_size == 1:
+        return [state]
+    if ranks.group is None:
+        raise ConfigError("these ranks have no process group; collect each state_dict() yourself")
+    states: list[Any] = [None] * torch.distributed.get_world_size(ranks.group)
+    torch.distributed.all_gather_object(states, state, ranks.group)
+    return states

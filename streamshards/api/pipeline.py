@@ -1,0 +1,324 @@
+"""The immutable recipe that users chain."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..core.errors import ConfigError, check_int, check_names
+from ..core.operation import Operation
+from ..operators.flow import Compose, Repeat, Shuffle, Take
+from ..runtime.engine import Options
+from ..runtime.recipe import Recipe
+from ..sources.tar.shards import Shards
+from ..transforms.arrays import DecodeArrays
+from ..transforms.cache.sample_cache import Cache
+from ..transforms.fields import Keep, Rename, ToTuple
+from ..transforms.functions import Filter, Map
+from ..transforms.image.decode import DecodeImage, colour_of
+from ..transforms.image.geometry import Size, check_size
+from ..transforms.image.on_device import DecodeImageOnDevice
+from ..transforms.normalize import Normalize, statistics
+from ..transforms.stacking import Batch
+from ..transforms.tables.join import Join, SideFiles
+from ..transforms.text.alt_text import AltText
+from ..transforms.text.tokenize import Tokenize
+from ..transforms.text.tokenizers import encoder_for
+from ..transforms.to_device import To, device_name
+from ..transforms.video import DecodeVideo
+from .dataset import Dataset
+from .loader import Loader
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Pipeline:
+    """A picklable recipe. Each method checks its arguments, reads no data, and returns a new one.
+
+    Iterating it runs a default loader for epoch 0. For more, see `loader`.
+    """
+
+    _recipe: Recipe
+
+    def __repr__(self) -> str:
+        return repr(self._recipe)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._recipe.has(Shuffle):
+            warnings.warn(
+                "iterating a pipeline gives the order of epoch 0 each time; "
+                "use pipeline.loader() for a new shuffle each epoch",
+                stacklevel=2,
+            )
+        return self._one_pass()
+
+    def _one_pass(self) -> Iterator[Any]:
+        with self.loader() as loader:
+            yield from loader
+
+    def _then(self, stage: Operation) -> "Pipeline":
+        return Pipeline(self._recipe.then(stage))
+
+    def loader(
+        self,
+        *,
+        seed: int = 0,
+        workers: int | None = None,
+        processes: int = 0,
+        prefetch: int = 2,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        even: str = "auto",
+        epoch_samples: int | None = None,
+        on_error: str = "raise",
+        max_skipped: float = 0.1,
+        progress: bool = False,
+    ) -> Loader:
+        """The object that runs this recipe: see `Loader`, and docs/reference.md."""
+        options = Options(
+            seed=seed,
+            workers=workers,
+            processes=processes,
+            prefetch=prefetch,
+            rank=rank,
+            world_size=world_size,
+            group=group,
+            even=even,
+            epoch_samples=epoch_samples,
+            on_error=on_error,
+            max_skipped=max_skipped,
+            progress=progress,
+        )
+        return Loader(self._recipe, options)
+
+    def dataset(
+        self,
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        on_error: str = "raise",
+        max_skipped: float = 0.1,
+    ) -> Dataset:
+        """A torch IterableDataset that gives each sample once over all ranks and workers.
+
+        Its order depends on the number of workers, and it neither pads nor resumes.
+        """
+        options = Options(
+            seed=seed,
+            rank=rank,
+            world_size=world_size,
+            group=group,
+            even="off",
+            on_error=on_error,
+            max_skipped=max_skipped,
+        )
+        return Dataset(self._recipe, options)
+
+    def shuffle(self, buffer: int = 1000, *, open_shards: int = 16) -> "Pipeline":
+        """Shuffles the shards, and `buffer` encoded samples drawn from `open_shards` at a time.
+
+        It acts at the source, so it cannot follow batch, take, repeat or compose. Manifests and
+        map-style datasets are shuffled completely, whatever the buffer.
+        """
+        return self._then(Shuffle(buffer, open_shards))
+
+    def repeat(self, epochs: int | None = None) -> "Pipeline":
+        """The stream `epochs` times, or for ever, shuffled anew each time."""
+        return self._then(Repeat(epochs))
+
+    def take(self, n: int) -> "Pipeline":
+        """This rank's first `n` items at this point of the chain."""
+        return self._then(Take(n))
+
+    def map(
+        self, fn: Callable[..., Any], *, rng: bool = False, may_drop: bool = True
+    ) -> "Pipeline":
+        """Replaces each item by `fn(item)`, in parallel and in order. None drops the item.
+
+        With `rng`, `fn` also gets a NumPy generator seeded for that sample and epoch.
+        `may_drop=False` makes None an error, which keeps `len(loader)` known.
+        """
+        return self._then(Map(fn, rng, may_drop))
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Pipeline":
+        """Keeps the items for which `fn` is true."""
+        return self._then(Filter(fn))
+
+    def rename(self, /, **names: str) -> "Pipeline":
+        """`rename(image="jpg;png")` moves the first of those fields to `image`."""
+        check_names("rename", list(names.values()))
+        return self._then(Rename(names))
+
+    def keep(self, *fields: str) -> "Pipeline":
+        """Drops all other fields but `__key__`, `__url__` and `__valid__`."""
+        return self._then(Keep(check_names("keep", fields)))
+
+    def to_tuple(self, *fields: str) -> "Pipeline":
+        """Turns each dict into a tuple. After `batch`, `"__valid__"` can be among the fields."""
+        return self._then(ToTuple(check_names("to_tuple", fields or None)))
+
+    def compose(self, stage: Callable[[Iterator[Any]], Iterable[Any]]) -> "Pipeline":
+        """Any function from iterator to iterator. It runs serially, and cannot be resumed."""
+        return self._then(Compose(stage))
+
+    def decode_image(
+        self,
+        size: Size | None = None,
+        *,
+        field: str | None = None,
+        crop: str = "center",
+        fast: bool = False,
+        transform: Callable[[Image.Image], Any] | None = None,
+        exif: bool = True,
+        background: str | tuple[int, int, int] | None = "white",
+        scale: Sequence[float] = DecodeImage.scale,
+        ratio: Sequence[float] = DecodeImage.ratio,
+        flip: bool | float = False,
+        device: str | torch.device | None = None,
+    ) -> "Pipeline":
+        """Replaces the image member by `image`: uint8, 3 x H x W.
+
+        `crop` is "center", "random" (with `scale`, `ratio` and `flip`), "pad" or "fit". `fast`
+        decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
+        A truncated picture is a bad sample, and so is a sample with two and no `field`.
+        """
+        settings: dict[str, Any] = {
+            "size": None if size is None else check_size(size),
+            "field": _field(field),
+            "crop": crop,
+            "fast": bool(fast),
+            "transform": transform,
+            "exif": exif,
+            "background": colour_of(background),
+            "scale": tuple(scale) if isinstance(scale, Sequence) else scale,
+            "ratio": tuple(ratio) if isinstance(ratio, Sequence) else ratio,
+            "flip": 0.5 if flip is True else flip,
+            "limits": self._recipe.limits,
+        }
+        if device is None:
+            return self._then(DecodeImage(**settings))
+        return self._then(DecodeImageOnDevice(**settings, device=device_name(device)))
+
+    def alt_text(self, *, field: str | None = None, missing: str = "error") -> "Pipeline":
+        """Sets `text` from the JSON's `texts`, else the .txt member, else `caption` or `text`.
+
+        Null or empty gives "". A sample with none of them is bad, unless `missing="empty"`.
+        """
+        return self._then(AltText(_field(field), missing, self._recipe.limits))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        *,
+        length: int,
+        field: str = "text",
+        side: str = "left",
+        pad: str = "length",
+        pad_id: int | None = None,
+        add_special_tokens: bool = False,
+    ) -> "Pipeline":
+        """Sets `input_ids` and `attention_mask`, of at most `length` tokens with the special ones.
+
+        `tokenizer` is a name, "bytes", or a tokenizer, which is copied and never changed.
+        `pad="longest"` pads for each batch. The mask comes from lengths, never from ids.
+        """
+        check_names("field", field)
+        encoder = encoder_for(tokenizer, check_int("length", length), add_special_tokens)
+        if pad_id is None and (pad_id := encoder.pad_id) is None:
+            raise ConfigError("the tokenizer has neither a pad nor an EOS token; pass pad_id=")
+        return self._then(
+            Tokenize(encoder, encoder.name, length, pad_id, field, side, pad, add_special_tokens)
+        )
+
+    def decode_arrays(self, *fields: str, entry: str | None = None) -> "Pipeline":
+        """Turns .npy, .npz, safetensors and .pt bytes into tensors, under the same field.
+
+        A file of named tensors gives a dict, or its `entry`. .pt is read with `weights_only`.
+        """
+        return self._then(DecodeArrays(check_names("fields", fields), entry, self._recipe.limits))
+
+    def decode_video(
+        self,
+        num_frames: int,
+        *,
+        frame_interval: int = 1,
+        start_interval: int = 1,
+        size: Size | None = None,
+        start: str = "random",
+        field: str | None = None,
+    ) -> "Pipeline":
+        """Replaces the video by `video`: uint8, T x 3 x H x W. A short clip is a bad sample."""
+        size = None if size is None else check_size(size)
+        limits = self._recipe.limits
+        return self._then(
+            DecodeVideo(
+                num_frames, frame_interval, start_interval, size, start, _field(field), limits
+            )
+        )
+
+    def cache(
+        self,
+        path: str | os.PathLike[str],
+        shards: int = 32,
+        readonly: bool = False,
+        *,
+        version: str | int | None = None,
+    ) -> "Pipeline":
+        """Keeps the results of the stages before it in LMDB.
+
+        It misses when a source file or a setting changes. It cannot see into your functions:
+        change `version` when you change one. It is refused after a random stage.
+        """
+        return self._then(Cache(os.path.expanduser(path), shards, readonly, version))
+
+    def join(self, folder: str | os.PathLike[str]) -> "Pipeline":
+        """Adds each sample's fields from the output folder of `caption`, by shard and key."""
+        path = Path(folder).expanduser()
+        if not path.is_dir():
+            raise ConfigError(f"join() takes a folder of JSON files, and {path} is none")
+        sources = self._recipe.all_sources()
+        urls = [url for source in sources if isinstance(source, Shards) for url in source.urls]
+        return self._then(Join(str(path), SideFiles(path, urls, self._recipe.limits)))
+
+    def batch(
+        self,
+        size: int,
+        *,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        pad: str | Sequence[str] = (),
+        cost: Callable[[Any], float] | None = None,
+    ) -> "Pipeline":
+        """Stacks tensors, arrays and numbers, and lists the rest. Only the last batch is short.
+
+        Ragged fields raise, unless `pad` names them. With `cost`, `size` is a budget: a batch
+        closes before the sample that would exceed it.
+        """
+        return self._then(Batch(size, drop_last, collate, check_names("pad", pad), cost))
+
+    def to(self, device: str | int | torch.device, *, streams: int = 1) -> "Pipeline":
+        """Moves all tensors, through pinned memory on a side stream. Later stages run there."""
+        return self._then(To(device_name(device), streams))
+
+    def normalize(
+        self,
+        mean_or_preset: str | float | Sequence[float],
+        std: float | Sequence[float] | None = None,
+        *,
+        dtype: torch.dtype = torch.float32,
+    ) -> "Pipeline":
+        """`(pixels / 255 - mean) / std`. The presets are "clip", "imagenet" and "siglip"."""
+        return self._then(Normalize(*statistics(mean_or_preset, std), dtype))
+
+
+def _field(field: str | None) -> str | None:
+    if field is not None and not (isinstance(field, str) and field):
+        raise ConfigError(f"field must be a name, not {field!r}")
+    return field

@@ -1,0 +1,144 @@
+"""The functions that start a pipeline."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.errors import ConfigError, check_choice, check_int, check_names, check_positive
+from ..core.limits import DEFAULT_LIMITS, Limits
+from ..core.members import Need
+from ..core.urls import ShardUrl
+from ..io.listing import Spec, list_shards
+from ..io.opening import Transport
+from ..io.shard_cache import ShardCache
+from ..runtime.recipe import Mix, Recipe
+from ..sources.iterable import Iterated
+from ..sources.manifest.manifests import Manifest, find_manifests
+from ..sources.map_style import MapStyle
+from ..sources.tar.counts import Counts, CountsSpec
+from ..sources.tar.names import is_last_dot
+from ..sources.tar.shards import Shards
+from ..transforms.stacking import Batch
+from .dataset import Dataset
+from .loader import Loader
+from .pipeline import Pipeline
+
+__all__ = ["ShardUrl", "Spec", "list_shards", "manifest", "mix", "samples", "shards"]
+
+
+def shards(
+    spec: Spec,
+    *,
+    split: str = "first-dot",
+    require: str | Sequence[str] = (),
+    counts: CountsSpec = None,
+    retries: int = Transport.retries,
+    timeout: float = Transport.timeout,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """Samples from tars, named by path, folder, glob, list, braces, `::`, URL or `pipe:`.
+
+        ss.shards("data/{000..099}.tar", require=["jpg;png", "txt"])
+
+    A shard that is cut or damaged raises; it never passes for a short one.
+    """
+    if cache_size is not None:
+        check_int("cache_size", cache_size)
+        if cache_dir is None:
+            raise ConfigError("cache_size needs a cache_dir")
+    cache = None if cache_dir is None else ShardCache(Path(cache_dir).expanduser(), cache_size)
+    transport = Transport(
+        check_int("retries", retries, 0), check_positive("timeout", timeout), cache
+    )
+    needs = tuple(
+        Need(tuple(field.lstrip(".") for field in choices.lower().split(";")), by_hand=True)
+        for choices in check_names("require", require or ())
+    )
+    urls = list_shards(spec, limits=limits)
+    counted = Counts(counts, urls, transport)
+    return Pipeline(Recipe(Shards(urls, is_last_dot(split), needs, counted, transport, limits)))
+
+
+def manifest(
+    path: Spec,
+    *,
+    key: str | None = None,
+    files: str | Sequence[str] = (),
+    root: str | os.PathLike[str] | None = None,
+    allow_outside: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """One sample for each row of JSON or JSON Lines files, compressed or not.
+
+        ss.manifest("rows.jsonl", key="id", files="image")
+
+    The paths in the columns `files` are replaced by the files' bytes. They start from `root`,
+    by default the manifest's folder, and may leave it only with `allow_outside`.
+    """
+    folder = None if root is None else os.path.expanduser(root)
+    if folder is not None and not os.path.isdir(folder):
+        raise ConfigError(f"root must be a folder, and {folder} is none")
+    columns = check_names("files", files or ())
+    paths = find_manifests(path, limits)
+    return Pipeline(Recipe(Manifest(paths, key, columns, folder, allow_outside, limits)))
+
+
+def samples(
+    source: Any, *, sampler: Iterable[Any] | None = None, presplit: bool = False
+) -> Pipeline:
+    """Samples from a map-style dataset, fetched in the pool, or from any iterable.
+
+    Ranks take every n-th sample, unless a `sampler` owns order and split, or `presplit` says
+    that the source holds only this rank's samples.
+    """
+    if isinstance(source, str | bytes | os.PathLike):
+        raise ConfigError("ss.samples takes a dataset; for a path use ss.shards or ss.manifest")
+    if isinstance(source, Pipeline | Loader | Dataset) and not presplit:
+        raise ConfigError(
+            "that splits itself among ranks: chain stages on it, or pass presplit=True"
+        )
+    streams = isinstance(source, torch.utils.data.IterableDataset | Iterator)
+    sized = sampler is not None or (hasattr(source, "__len__") and not isinstance(source, Mapping))
+    if hasattr(source, "__getitem__") and sized and not streams:
+        if sampler is not None and (
+            isinstance(sampler, Iterator) or not isinstance(sampler, Iterable)
+        ):
+            raise ConfigError("sampler must be an iterable of indices that can start again")
+        return Pipeline(Recipe(MapStyle(source, sampler, presplit)))
+    if sampler is not None or isinstance(source, Mapping) or not isinstance(source, Iterable):
+        wanted = (
+            "an iterable of samples" if sampler is None else "a map-style dataset with a sampler"
+        )
+        raise ConfigError(f"ss.samples takes {wanted}, not {type(source).__name__}")
+    return Pipeline(Recipe(Iterated(source, presplit)))
+
+
+def mix(
+    pipelines: Sequence[Pipeline], *, weights: Sequence[float] | None = None, stop: str = "all"
+) -> Pipeline:
+    """A seeded blend, in which `weights` are each sample's chances of coming from each part.
+
+    `stop="all"` gives every sample once, going on without the parts that have ended.
+    `stop="first"` ends when one part does.
+    """
+    parts = list(pipelines) if isinstance(pipelines, list | tuple) else []
+    if not parts or not all(isinstance(part, Pipeline) for part in parts):
+        raise ConfigError("mix takes a list of one or more pipelines")
+    shares = tuple(
+        check_positive("a weight", each)
+        for each in ([1] * len(parts) if weights is None else weights)
+    )
+    if len(shares) != len(parts):
+        raise ConfigError(f"mix has {len(parts)} pipelines but {len(shares)} weights")
+    check_choice("stop", stop, "all", "first")
+    recipes = tuple(part._recipe for part in parts)
+    if any(recipe.targets for recipe in recipes):
+        raise ConfigError("move to a device after the mix, not in its parts")
+    if len({recipe.has(Batch) for recipe in recipes}) > 1:
+        raise ConfigError("either all parts of a mix are batched, or none")
+    return Pipeline(Recipe(Mix(recipes, shares, stop)))

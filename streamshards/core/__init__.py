@@ -1,0 +1,1 @@
+"""The contracts of sources, transforms and operators, and what all layers share."""

@@ -1,0 +1,41 @@
+"""What travels through a running pipeline."""
+
+from typing import Any, TypeAlias
+
+from .errors import StreamShardsError
+from .position import Position
+
+
+class Item:
+    """A sample or a batch. With no value it marks one that was dropped, an error or a boundary.
+
+    `position` is where the stream stands once the item is delivered. It is None while earlier
+    samples are still held back, as in a batch that is filling. `count` is the number of samples
+    that the item stands for, and `salt` joins their shard and key in seeding them.
+    """
+
+    __slots__ = ("boundary", "count", "error", "key", "line", "position", "salt", "url", "value")
+
+    def __init__(
+        self, value: Any, url: str, key: str | None, salt: int, position: Position | None
+    ) -> None:
+        self.value, self.url, self.key, self.salt, self.position = value, url, key, salt, position
+        self.count = 1
+        self.line = 0  # in a manifest
+        self.error: StreamShardsError | None = None
+        self.boundary = False
+
+    def fail(self, error: StreamShardsError, cause: BaseException | None = None) -> "Item":
+        error.__cause__ = cause or error.__cause__
+        self.value, self.error = None, error
+        return self
+
+
+def boundary(position: Position | None) -> Item:
+    """Ends a shard for `by_shard`, or an epoch for `epoch_samples`. No batch crosses it."""
+    item = Item(None, "", None, 0, position)
+    item.count, item.boundary = 0, True
+    return item
+
+
+Chunk: TypeAlias = list[Item]

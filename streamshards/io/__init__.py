@@ -1,0 +1,1 @@
+"""A URL to bytes, and bytes to a file."""

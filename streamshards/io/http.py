@@ -1,0 +1,65 @@
+"""HTTP and HTTPS, from any offset where the server allows it."""
+
+import contextlib
+import email.utils
+import re
+import time
+
+import requests
+import urllib3
+
+from ..core.concurrency import CancelScope
+from ..core.errors import BadData, describe
+from .connection import BLOCK, Connection, Head, Interrupted
+
+_PASSING = (408, 425, 429, 500, 502, 503, 504)
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+
+
+def connect_http(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
+    headers = {"Accept-Encoding": "identity"}
+    if offset:
+        headers["Range"] = f"bytes={offset}-"
+    try:
+        with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+
+            def hang_up() -> None:
+                with contextlib.suppress(ValueError, RuntimeError, OSError):
+                    response.raw.shutdown()
+
+            head = _head(response, offset)
+            with scope.waking(hang_up):
+                yield head
+                while response.ok and (block := response.raw.read1(BLOCK, decode_content=False)):
+                    yield block
+    except (ValueError, requests.TooManyRedirects) as error:
+        raise BadData(describe(error)) from None
+    except (OSError, urllib3.exceptions.HTTPError) as error:
+        raise Interrupted(describe(error)) from None
+
+
+def _head(response: requests.Response, offset: int) -> Head:
+    headers, status = response.headers, response.status_code
+    version = headers.get("ETag") or headers.get("Last-Modified")
+    span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+    size = int(span[2]) if span and span[2] != "*" else None
+    if status == 206 and span and span[1]:
+        return Head(int(span[1]), size, version)
+    if status == 416 and offset:
+        return Head(offset, size)
+    if status == 200:
+        length = headers.get("Content-Length", "")
+        size = int(length) if length.isdigit() else None
+        return Head(0, size, version, size is not None or response.raw.chunked)
+    reason = f"the server answered {status} {response.reason}"
+    if status in _PASSING:
+        raise Interrupted(reason, _seconds(headers.get("Retry-After", "")))
+    raise BadData(reason)
+
+
+def _seconds(retry_after: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(retry_after)
+    with contextlib.suppress(ValueError):
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0.0

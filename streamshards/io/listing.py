@@ -1,0 +1,161 @@
+"""From a spec to the URLs of its shards."""
+
+import glob
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from braceexpand import braceexpand
+
+from ..core.errors import ConfigError
+from ..core.limits import DEFAULT_LIMITS, Limits
+from ..core.masking import mask
+from ..core.urls import ShardUrl, as_path, is_shard_name, local_path, scheme_of
+from . import stores
+
+Spec: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+# No path or command can hold a NUL, so these stand in safely while braces are expanded.
+_ESCAPES = {"\\{": "\0a", "\\}": "\0b", "\\::": "\0c"}
+_IPV6_HOST = re.compile(r"(?<=[/@])\[[0-9a-fA-F:.]+\]")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
+_TO_LOOK_UP = re.compile(r"[*?\[~]")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl]:
+    r"""The URLs that `ss.shards(spec)` reads, in order. Each is a `str` with a `name`.
+
+    Braces are expanded and `::` parts specs; write `\{`, `\}` and `\::` for the characters
+    themselves. A folder or a glob that holds no shard raises.
+
+        >>> list_shards("a-{08..10}.tar")
+        ['a-08.tar', 'a-09.tar', 'a-10.tar']
+    """
+    if isinstance(spec, str | os.PathLike):
+        spec = [spec]
+    if not isinstance(spec, Iterable) or isinstance(spec, bytes | set | frozenset):
+        raise ConfigError(
+            f"spec must be a path, a URL or a list of them, not {type(spec).__name__}"
+        )
+    urls: list[ShardUrl] = []
+    for entry in spec:
+        if isinstance(entry, ShardUrl):
+            urls.append(entry)
+            continue
+        places = list(expand(entry, limits))
+        # A long brace range holds nothing to look up, and is checked at one go.
+        if all(map(is_shard_name, places)) and not _TO_LOOK_UP.search("\n".join(places)):
+            for scheme in {scheme_of(place) for place in places} - {"", "file"}:
+                stores.serves(scheme)
+            urls += map(ShardUrl, places)
+        else:
+            urls += (url for place in places for url in _search(place))
+    if not urls:
+        raise ConfigError("the spec names no shard")
+    return urls
+
+
+def expand(entry: str | os.PathLike[str], limits: Limits) -> Iterator[str]:
+    """Splits at `::` and expands braces."""
+    if not isinstance(entry, str | os.PathLike):
+        raise ConfigError(f"a spec must be a path or a URL, not {type(entry).__name__}")
+    text = entry if isinstance(entry, str) else as_path(os.fspath(entry))
+    if "\0" in text or not text.strip():
+        raise ConfigError(f"{mask(text)!r} is no path or URL")
+    if ("{" not in text and "::" not in text) or os.path.lexists(text):
+        yield text
+        return
+    hidden = _IPV6_HOST.sub(lambda host: host[0].replace("::", "\0c"), text)
+    for escape, stand_in in _ESCAPES.items():
+        hidden = hidden.replace(escape, stand_in)
+    for part in hidden.split("::") if isinstance(entry, str) else [hidden]:
+        for url in _expand_braces(part, limits) if part else ():
+            if "\0" in url:
+                for escape, stand_in in _ESCAPES.items():
+                    url = url.replace(stand_in, escape[1:])
+            yield url
+
+
+def natural_order(path: str) -> tuple[list[int | str], str]:
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
+
+
+def walk(folder: str) -> Iterator[str]:
+    """Every visible file below a folder, through links. An unreadable folder raises."""
+
+    def refuse(error: OSError) -> None:
+        raise ConfigError(f"cannot list {error.filename}: {error.strerror}") from error
+
+    seen = {os.path.realpath(folder)}
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visible = sorted(name for name in folders if not name.startswith("."))
+        folders.clear()
+        for name in visible:
+            target = os.path.realpath(os.path.join(parent, name))
+            if target not in seen:
+                seen.add(target)
+                folders.append(name)
+        yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
+
+
+def _expand_braces(pattern: str, limits: Limits) -> list[str]:
+    sizes = [
+        abs(int(last) - int(first)) // (int(step or 1) or 1) + 1
+        for first, last, step in _RANGE.findall(pattern)
+    ]
+    # Ranges between commas add up instead of multiplying.
+    count = max(sizes, default=1) if "," in pattern else math.prod(sizes)
+    if count <= limits.shards:
+        try:
+            urls = list(itertools.islice(braceexpand(pattern, escape=False), limits.shards + 1))
+        except ValueError:
+            raise ConfigError(
+                f"the braces in {mask(pattern)!r} do not match; write \\{{ or \\}} for a lone one"
+            ) from None
+        count = len(urls)
+        if count <= limits.shards:
+            return urls
+    raise ConfigError(limits.refusal("shards", f"{mask(pattern)!r} names {count:,} or more shards"))
+
+
+def _search(place: str) -> list[ShardUrl]:
+    if place.startswith("~"):
+        place = os.path.expanduser(place)
+    scheme = scheme_of(place)
+    if scheme not in ("", "file") and not stores.serves(scheme):
+        return [ShardUrl(place)]
+    wild = _WILDCARD.search(place) is not None
+    if not wild and is_shard_name(place):
+        return [ShardUrl(place)]
+    path = local_path(place)
+    folder = ""
+    if path is None:
+        found, folder = stores.search(place, wild)
+    elif os.path.isdir(path):
+        found, folder = list(filter(is_shard_name, walk(path))), path
+    elif wild and not os.path.lexists(path):
+        found = _glob(path)
+    else:
+        found = [place]
+    if not found:
+        raise ConfigError(f"no shard found in {mask(place)!r}; shards end in .tar, .tar.gz, ...")
+    urls = [ShardUrl(url) for url in sorted(found, key=natural_order)]
+    for url in urls if folder else ():
+        url.folder = folder
+    return urls
+
+
+def _glob(pattern: str) -> list[str]:
+    matches = [as_path(match) for match in glob.glob(pattern, recursive=True)]
+    found = {match for match in matches if not os.path.isdir(match)}
+    # `data/*` also matches the sizes.json and the parquet files that lie beside shards.
+    if pattern.endswith("*"):
+        found = set(filter(is_shard_name, found)) or found
+    for folder in filter(os.path.isdir, matches):
+        found.update(filter(is_shard_name, walk(folder)))
+    return list(found)

@@ -1,0 +1,60 @@
+"""Text and JSON as people save them."""
+
+import json
+import re
+from typing import Any
+
+from ..core.errors import BadData
+from ..core.limits import Limits
+
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+# Lenient about raw tabs and line breaks in strings, which scrapers leave there.
+DECODER = json.JSONDecoder(strict=False)
+
+
+def encoding_of(start: bytes) -> str:
+    """What the byte-order mark says. The names with a byte order in them are only guesses."""
+    encoding = json.detect_encoding(start)
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or what a byte-order mark says. Anything else is refused, not guessed."""
+    try:
+        text = data.decode(encoding_of(data), "surrogatepass")
+    except UnicodeDecodeError as error:
+        raise BadData(f"the text is not {error.encoding.upper()} (byte {error.start})") from None
+    if "\0" in text and "\0" in text.rstrip("\0"):
+        raise BadData("the text holds NUL bytes: it is binary, or UTF-16 with no byte-order mark")
+    return text.rstrip("\0")
+
+
+def mend_surrogates(text: str) -> str:
+    """Replaces halves of surrogate pairs, which no tokenizer accepts, by U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
+
+
+def check_depth(text: str, limits: Limits) -> None:
+    if text.count("[") + text.count("{") > limits.json_depth:
+        depth = 0
+        for token in _STRING_OR_BRACKET.finditer(text):
+            depth += (token[0] in "[{") - (token[0] in "]}")
+            if depth > limits.json_depth:
+                raise BadData(limits.refusal("json_depth", "the JSON is nested deeply"))
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    text = data.decode("ascii") if data.isascii() and 0 not in data else decode_text(data)
+    check_depth(text, limits)
+    try:
+        if text[:1] == "{":  # `decode` would search for white space on both sides
+            record, end = DECODER.raw_decode(text)
+            if text[end:] in ("", "\n"):
+                return record
+        return DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise BadData(f"the JSON is not valid ({error})") from None

@@ -1,0 +1,1 @@
+"""Jobs that write one output a shard, and can be killed and run again."""

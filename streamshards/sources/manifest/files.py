@@ -1,0 +1,88 @@
+"""Loads the files that a manifest's rows name."""
+
+import os
+import stat
+from collections import UserDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import BadData
+from ...core.item import Item
+from ...core.transform import StageContext, Transform
+from .manifests import Manifest
+
+
+class _Row(UserDict[str, Any]):
+    """Loads a column when it is first looked at."""
+
+    def __init__(self, row: dict[str, Any], unloaded: set[str], load: Callable[[str], Any]) -> None:
+        self.data, self._unloaded, self._load = row, unloaded, load
+
+    def __getitem__(self, column: str) -> Any:
+        if column in self._unloaded:
+            self.data[column] = self._load(column)
+            self._unloaded.remove(column)
+        return self.data[column]
+
+
+@dataclass(frozen=True, repr=False)
+class DeferFiles(Transform):
+    """Stands before the first filters, so that the files of rejected rows are never opened."""
+
+    name = "rows"
+    manifest: Manifest
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        return _Row(
+            value, set(self.manifest.files), lambda column: self._column(value, column, item)
+        )
+
+    def files_read(self, item: Item) -> list[str]:
+        paths = (path for column in self.manifest.files for path in _listed(item.value.get(column)))
+        return [self._locate(path, item) for path in paths if isinstance(path, str)]
+
+    def settings(self) -> str:
+        return f"files{self.manifest.files} {self.manifest.root} {self.manifest.allow_outside}"
+
+    def _column(self, row: dict[str, Any], column: str, item: Item) -> Any:
+        paths = _listed(row.get(column))
+        if not all(isinstance(path, str) and path for path in paths):
+            raise BadData(f"the row has no path or list of paths in {column!r}")
+        contents = [self._read(path, item) for path in paths]
+        return contents if isinstance(row[column], list) else contents[0]
+
+    def _root(self, item: Item) -> str:
+        return self.manifest.root or os.path.dirname(item.url) or "."
+
+    def _locate(self, path: str, item: Item) -> str:
+        target = os.path.join(self._root(item), path)
+        if "\\" in path and not os.path.lexists(target):  # a manifest made on Windows
+            return os.path.join(self._root(item), path.replace("\\", "/"))
+        return target
+
+    def _read(self, path: str, item: Item) -> bytes:
+        root, target = map(os.path.realpath, (self._root(item), self._locate(path, item)))
+        if not self.manifest.allow_outside and os.path.commonpath([root, target]) != root:
+            raise BadData(f"{path!r} leads out of {root}; set root=, or pass allow_outside=True")
+        details = os.stat(target)
+        if not stat.S_ISREG(details.st_mode):
+            raise BadData(f"{path!r} is not a regular file")
+        if details.st_size > (limits := self.manifest.limits).member_bytes:
+            raise BadData(limits.refusal("member_bytes", f"{path!r} has {details.st_size:,} bytes"))
+        with open(target, "rb") as file:
+            return file.read()
+
+
+@dataclass(frozen=True, repr=False)
+class LoadFiles(Transform):
+    name = "files"
+    columns: tuple[str, ...]
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        loaded = {column: value[column] for column in self.columns}
+        return value.data | loaded
+
+
+def _listed(paths: Any) -> list[Any]:
+    return paths if isinstance(paths, list) else [paths]

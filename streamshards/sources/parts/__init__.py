@@ -1,0 +1,1 @@
+"""How the parts of any `Source` are dealt, shuffled and resumed."""

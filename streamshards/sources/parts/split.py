@@ -1,0 +1,110 @@
+"""Deals shards to ranks: whole ones equally, and those left over in equal shares."""
+
+import base64
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..tar.pairing import Cursor
+
+
+@dataclass(frozen=True)
+class ShardSlice:
+    """What is left to read of a shard.
+
+    Each share `(period, first, stop)` keeps the samples whose number modulo `period` lies in
+    `range(first, stop)`, and numbers them anew for the next share.
+    """
+
+    shard: int
+    shares: tuple[tuple[int, int, int], ...] = ()
+    cursor: Cursor = (0, 0)
+    done: frozenset[int] = frozenset()
+
+    def wanted(self) -> Callable[[int], bool] | None:
+        return self._wants if self.shares or self.done else None
+
+    def kept_before(self, number: int) -> int:
+        for period, first, stop in self.shares:
+            turns, rest = divmod(number, period)
+            number = turns * (stop - first) + min(max(rest, first), stop) - first
+        return number
+
+    def _wants(self, number: int) -> bool:
+        return number not in self.done and self.kept_before(number + 1) > self.kept_before(number)
+
+    def dump(self) -> Any:
+        if self == ShardSlice(self.shard):
+            return self.shard
+        shares = [list(share) for share in self.shares]
+        done = _pack(self.done, self.cursor[1])
+        return {"shard": self.shard, "shares": shares, "cursor": list(self.cursor), "done": done}
+
+    @classmethod
+    def load(cls, saved: Any) -> "ShardSlice":
+        if isinstance(saved, int):
+            return cls(saved)
+        offset, run = saved["cursor"]
+        shares = tuple((period, first, stop) for period, first, stop in saved["shares"])
+        return cls(saved["shard"], shares, (offset, run), _unpack(saved["done"], run))
+
+
+class RankAssignment:
+    """One reader's part of `count` pieces of work, which are looked up only when reached."""
+
+    def __init__(
+        self, piece: Callable[[int], ShardSlice], count: int, reader: int, readers: int
+    ) -> None:
+        self._piece = piece
+        spare = count % readers
+        self._whole = range(reader, count - spare, readers)
+        # The spare pieces lie end to end, `readers` slices each. A reader takes `spare` slices.
+        first, stop = reader * spare, (reader + 1) * spare
+        self._shared = []
+        for index in range(first // readers, -(-stop // readers)):
+            work, base = piece(count - spare + index), index * readers
+            unit = int(np.gcd(spare, readers))
+            share = (
+                readers // unit,
+                max(first - base, 0) // unit,
+                min(stop - base, readers) // unit,
+            )
+            self._shared.append(replace(work, shares=(*work.shares, share)))
+
+    def starting_at(self, index: int) -> Iterator[ShardSlice]:
+        yield from map(self._piece, self._whole[index:])
+        yield from self._shared[max(0, index - len(self._whole)) :]
+
+
+def deal_again(pieces: Iterable[Any], reader: int, readers: int) -> list[Any]:
+    """Deals dumped work. Begun shards go first and apart, since they are smaller."""
+    begun: list[Any] = []
+    untouched: list[Any] = []
+    for piece in pieces:
+        (untouched if isinstance(piece, int) else begun).append(piece)
+
+    def deal(pile: list[Any]) -> list[Any]:
+        hand = RankAssignment(
+            lambda index: ShardSlice.load(pile[index]), len(pile), reader, readers
+        )
+        return [work.dump() for work in hand.starting_at(0)]
+
+    return deal(begun) + deal(untouched)
+
+
+def _pack(numbers: frozenset[int], first: int) -> str:
+    if not numbers:
+        return ""
+    bits = np.zeros(max(numbers) - first + 1, bool)
+    bits[np.fromiter(numbers, np.int64) - first] = True
+    return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
+
+
+def _unpack(text: str, first: int) -> frozenset[int]:
+    if not text:
+        return frozenset()
+    bits = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8))
+    return frozenset((np.flatnonzero(bits) + first).tolist())

@@ -1,0 +1,71 @@
+"""A map-style dataset in the order of the user's sampler, which also splits it among ranks."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any
+
+import torch
+
+from ..core.errors import StateError
+from ..core.item import Item
+from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout, unknown_length
+from ..core.position import State, StoredPosition
+from ..core.seeds import stable_hash
+from .map_style import MapStyle, announce
+
+
+class SampledNode(Node):
+    def __init__(self, source: MapStyle) -> None:
+        self._source = source
+
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        yield from chunked(self._items(context, state or {"done": 0, "digest": 0}))
+
+    def _items(self, context: StreamContext, state: dict[str, int]) -> Iterator[Item]:
+        salt, epoch, digest, step = context.salt, context.user_epoch, 0, 0
+        indices = itertools.islice(
+            self._sampler(context), context.worker, None, context.num_workers
+        )
+        for step, index in enumerate(indices, 1):
+            item = self._source.item(index, context.seed, epoch)
+            digest = stable_hash(digest, item.key) >> 11
+            if step == state["done"] and digest != state["digest"]:
+                step = 0
+                break
+            if step > state["done"]:
+                item.salt, item.position = salt, StoredPosition({"done": step, "digest": digest})
+                yield item
+        if step < state["done"]:
+            raise StateError(
+                "the sampler's order differs from that of the saved run; "
+                "it must depend only on its seed and on set_epoch"
+            )
+
+    def _sampler(self, context: StreamContext) -> Any:
+        """torch's samplers are seeded on a copy, so that an epoch can be replayed."""
+        sampler = self._source.sampler
+        announce(sampler, context.seed, context.user_epoch)
+        if isinstance(sampler, torch.utils.data.DistributedSampler):
+            sampler = copy.copy(sampler)
+            sampler.seed += context.seed
+        elif isinstance(sampler, torch.utils.data.Sampler) and hasattr(sampler, "generator"):
+            own = sampler.generator and sampler.generator.initial_seed()
+            seed = stable_hash(context.salt, own, context.rank)
+            sampler = copy.copy(sampler)
+            sampler.generator = torch.Generator().manual_seed(seed)
+        return sampler
+
+    def length(self, context: StreamContext) -> float:
+        if not isinstance(self._source.sampler, Sized):
+            raise unknown_length("the sampler has no len()")
+        return len(self._source.sampler)
+
+    def rescale(self, states: Sequence[State], context: StreamContext) -> State:
+        raise fixed_layout("a sampler owns the split, so it")
+
+    def signature(self) -> Any:
+        return {
+            "source": self._source.fingerprint(),
+            "sampler": type(self._source.sampler).__name__,
+        }

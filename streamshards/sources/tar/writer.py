@@ -1,0 +1,100 @@
+"""Writes samples as shards."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import ConfigError, SampleError, check_int, describe
+from ...core.urls import is_shard_name
+from ...io.atomic import atomic_file, write_json
+from .counts import SIZES_FILE
+from .names import is_last_dot, split_name
+
+
+def write(
+    samples: Iterable[Mapping[str, Any]],
+    out: str | os.PathLike[str],
+    *,
+    shard_samples: int = 10_000,
+    shard_bytes: int = 1 << 30,
+    split: str = "first-dot",
+) -> list[str]:
+    """Writes `out/00000.tar`, ... and `out/sizes.json`, and returns the shards' paths.
+
+    Bytes are stored as they are; other values are encoded by their extension, as webdataset
+    does. The same samples give the same bytes, and a shard appears only when it is whole.
+    A folder that holds shards is refused, and so is a key that would not be read back.
+
+        ss.write([{"__key__": "a", "jpg": jpeg_bytes, "txt": "a cat"}], "shards")
+    """
+    from webdataset import TarWriter  # slow to import, and only writing needs it
+
+    check_int("shard_samples", shard_samples)
+    check_int("shard_bytes", shard_bytes)
+    last_dot = is_last_dot(split)
+    folder = Path(out)
+    if folder.is_dir() and any(is_shard_name(path.name) for path in folder.iterdir()):
+        raise ConfigError(f"{folder} holds shards already; remove them or name another folder")
+    sizes: dict[str, int] = {}
+    remaining = iter(samples)
+    for first in remaining:
+        path = folder / f"{len(sizes):05d}.tar"
+        keys: set[str] = set()
+        with (
+            atomic_file(path) as file,
+            TarWriter(file, encoder=False, keep_meta=True, mtime=0, format="PAX_FORMAT") as tar,
+        ):
+            size = 0
+            for sample in itertools.chain([first], remaining):
+                size += tar.write(_encode(sample, keys, last_dot, path))
+                if len(keys) >= shard_samples or size >= shard_bytes:
+                    break
+        sizes[path.name] = len(keys)
+    if not sizes:
+        raise ConfigError("there is no sample to write")
+    write_json(folder / SIZES_FILE, sizes)
+    return [str(folder / name) for name in sizes]
+
+
+def _encode(
+    sample: Mapping[str, Any], keys: set[str], last_dot: bool, path: Path
+) -> dict[str, Any]:
+    def refuse(reason: str) -> SampleError:
+        return SampleError(str(path), key, "write", reason, "The shards before this one are whole.")
+
+    key = sample.get("__key__") if isinstance(sample, Mapping) else None
+    if not isinstance(key, str):
+        key = None
+        raise refuse("each sample must be a dict with a string in '__key__'")
+    if key in keys:
+        raise refuse("the key comes twice")
+    if key.startswith("/") or ".." in key.split("/") or "\0" in key:
+        raise refuse("a key must be a relative path with no '..'")
+    try:
+        members = dict(_members(sample))
+    except Exception as error:
+        raise refuse(f"a field cannot be encoded: {describe(error)}") from error
+    if not members or len({field.lower() for field in members}) < len(members):
+        raise refuse("it needs at least one field, and no two that differ only in case")
+    for field in members:
+        if split_name(f"{key}.{field}", last_dot) != (key, field.lower()):
+            hint = '; for keys with dots use split="last-dot"' if "." in key else ""
+            raise refuse(f"the member '{key}.{field}' would not be read back under this key{hint}")
+    keys.add(key)
+    return {"__key__": key, **members}
+
+
+def _members(sample: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
+    from webdataset.writer import default_handlers, encode_based_on_extension1
+
+    for field, value in sample.items():
+        if field.startswith("__"):
+            continue
+        if field.lower().endswith("json") and not isinstance(value, bytes | str):
+            value = json.dumps(value)
+        if not isinstance(value, bytes | str):
+            value = encode_based_on_extension1(value, field, default_handlers)
+        yield field, value.encode() if isinstance(value, str) else value

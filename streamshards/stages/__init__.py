@@ -1,1 +1,0 @@
-"""What happens to samples and batches, one file a stage."""

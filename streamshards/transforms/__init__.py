@@ -1,0 +1,1 @@
+"""Stages that work on each item alone, and keep no state."""

@@ -1,0 +1,209 @@
+"""The `decode_image` stage."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from PIL import Image, ImageColor
+
+from ...core.errors import BadData, ConfigError, check_callable, check_choice
+from ...core.global_generators import seed_globals
+from ...core.item import Chunk, Item
+from ...core.limits import DEFAULT_LIMITS, Limits
+from ...core.members import IMAGE_FIELDS, Need, fields_of, missing
+from ...core.transform import StageContext, Transform
+from ..blocks import rows_of, tensor_of
+from . import geometry, jpeg, pillow, resize
+from .geometry import Framing, Size
+from .jpeg_chunks import JpegPlan, decode_all, plan_for, usual_plan_for
+
+# Its bytes, its plan if it is a JPEG, its seed, its item, and where in the sample it goes.
+Picture: TypeAlias = tuple[bytes, JpegPlan | None, int, Item, Any, Any]
+
+
+def colour_of(background: Any) -> tuple[int, int, int] | None:
+    if background is None:
+        return None
+    try:
+        colour = ImageColor.getrgb(background)[:3] if isinstance(background, str) else background
+        red, green, blue = bytes(tuple(colour))
+    except (ValueError, TypeError):
+        raise ConfigError(f"background must be a colour or None, not {background!r}") from None
+    return red, green, blue
+
+
+@dataclass(frozen=True, repr=False)
+class DecodeImage(Transform):
+    name = "decode_image"
+    handles_rows = True
+    size: Size | None = None
+    field: str | None = None
+    crop: str = "center"
+    fast: bool = False
+    transform: Callable[[Image.Image], Any] | None = None
+    exif: bool = True
+    background: tuple[int, int, int] | None = (255, 255, 255)
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    flip: float = 0.0
+    limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("crop", self.crop, "center", "random", "pad", "fit")
+        if self.transform is not None:
+            check_callable("transform", self.transform)
+            if self.size is not None:
+                raise ConfigError("decode_image takes a size or a transform, not both")
+        if self.size is None and (self.crop != "center" or self.fast):
+            raise ConfigError("crop= and fast= need a size")
+        for name, span in (("scale", self.scale), ("ratio", self.ratio)):
+            if not isinstance(span, tuple) or len(span) != 2 or not 0 < span[0] <= span[1]:
+                raise ConfigError(f"{name} must be (low, high) with 0 < low <= high, not {span!r}")
+        if not isinstance(self.flip, int | float) or not 0 <= self.flip <= 1:
+            raise ConfigError(f"flip must be a probability, not {self.flip!r}")
+        options = self.scale, self.ratio, self.flip
+        if self.crop != "random" and options != (DecodeImage.scale, DecodeImage.ratio, 0):
+            raise ConfigError('scale=, ratio= and flip= belong to crop="random"')
+
+    @property
+    def is_random(self) -> bool:
+        return self.crop == "random"
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None
+
+    def needs(self) -> tuple[Need, ...]:
+        return (Need((self.field,) if self.field else IMAGE_FIELDS),)
+
+    def makes(self) -> tuple[str, ...]:
+        return ("image",)
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.size, self.crop, self.scale, self.ratio, self.flip)
+
+    def run(self, items: Chunk, context: StageContext) -> None:
+        # Pictures that keep their size may be large, so they are not all decoded at once.
+        for some in [items] if self.size or self.target else ([item] for item in items):
+            if context.seed_globals and self.transform:
+                seed_globals(context.seed(some[0]))
+            self._decode_items(some, context)
+
+    def _decode_items(self, items: Chunk, context: StageContext) -> None:
+        framing, fast, limits, is_random = self.framing, self.fast, self.limits, self.is_random
+        planner = plan_for if is_random else usual_plan_for
+        groups: dict[Any, list[Picture]] = defaultdict(list)
+        for item in items:
+            try:
+                content = item.value.pop(self.find(item.value))
+                seed = context.seed(item) if is_random else 0
+                holder = item.value
+                slots: list[Any] = [("image", content, seed)]
+                if isinstance(content, list):
+                    holder = item.value["image"] = list(content)
+                    slots = [(n, each, seed + n * is_random) for n, each in enumerate(content)]
+                for slot, data, seed in slots:
+                    data, plan = data if type(data) is bytes else _as_bytes(data), None
+                    if header := jpeg.read_header(data, self.exif):
+                        pillow.check_pixels(header.height, header.width, limits)
+                        plan = planner(header, framing, fast, seed)
+                    # A transform gets the pictures of a list in their order.
+                    kind = slot if self.transform else plan and plan.upright_shape
+                    groups[kind].append((data, plan, seed, item, holder, slot))
+            except Exception as error:
+                self.blame(item, error, context)
+        for pictures in groups.values():
+            self._decode_pictures(pictures, context)
+
+    def _decode_pictures(self, pictures: list[Picture], context: StageContext) -> None:
+        payloads, plans, *_ = zip(*pictures)
+        images = self.decode_jpegs(payloads, plans, context) if plans[0] else plans
+        for (data, _, seed, item, holder, slot), image in zip(pictures, images):
+            try:
+                if type(image) is not tuple or type(holder) is list or not context.wants_rows:
+                    image = self.finished(image, data, seed, context)
+                holder[slot] = image
+            except Exception as error:
+                self.blame(item, error, context)
+
+    def decode_jpegs(
+        self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
+    ) -> list[Any]:
+        """For each, its upright pixels, an error, or None if Pillow should try."""
+        block, failures = decode_all(payloads, plans)
+        # Copies, so that one image that is kept does not keep the whole block.
+        images: list[Any] = (
+            rows_of(block)
+            if context.wants_rows and self.crop != "pad" and not self.transform
+            else [torch.from_numpy(each.copy() if len(block) > 1 else each) for each in block]
+        )
+        for index, failure in failures.items():
+            images[index] = failure
+        return images
+
+    def finished(self, image: Any, data: bytes, seed: int, context: StageContext) -> Any:
+        if isinstance(image, Exception):
+            raise image
+        image = self._with_pillow(data, seed) if image is None else tensor_of(image)
+        if self.transform:
+            return self.transform(Image.merge("RGB", list(map(Image.fromarray, image.numpy()))))
+        return self._framed(image)
+
+    def find(self, sample: dict[str, Any]) -> str:
+        if self.field:
+            if self.field not in sample:
+                raise missing(f"field {self.field!r}", sample)
+            return self.field
+        found = _image_fields(tuple(sample)) or [
+            field for field, data in sample.items() if _holds_images(field, data)
+        ]
+        if not found:
+            raise missing("image", sample)
+        if len(found) > 1:
+            raise BadData(
+                f"the sample has several images ({', '.join(found)}); pick one with field=, or if "
+                'the file names hold dots pass split="last-dot" to ss.shards'
+            )
+        return found[0]
+
+    def _with_pillow(self, data: bytes, seed: int) -> torch.Tensor:
+        image, turn = pillow.decode(data, self.exif, self.background, self.limits)
+        cut, turn = self.framing.plan(image.height, image.width, turn, seed)
+        pixels = np.array(image.convert("RGBX"))
+        planes = resize.resized(pixels, cut) if cut else pixels.transpose(2, 0, 1)[:3]
+        return torch.from_numpy(resize.turned(planes, turn).copy())
+
+    def _framed(self, image: torch.Tensor) -> torch.Tensor:
+        if self.crop != "pad" or self.size is None:
+            return image
+        (height, width), (_, rows, columns) = geometry.as_pair(self.size), image.shape
+        canvas = (
+            image.new_tensor(self.background or (0, 0, 0)).view(3, 1, 1).repeat(1, height, width)
+        )
+        top, left = (height - rows) // 2, (width - columns) // 2
+        canvas[:, top : top + rows, left : left + columns] = image
+        return canvas
+
+
+@functools.lru_cache(256)
+def _image_fields(fields: tuple[str, ...]) -> list[str]:
+    return fields_of(fields, IMAGE_FIELDS)
+
+
+def _holds_images(field: str, data: Any) -> bool:
+    first = data[0] if isinstance(data, list) and data else data
+    return field in ("image", "images") or (
+        isinstance(first, bytes) and bool(pillow.format_of(first))
+    )
+
+
+def _as_bytes(data: Any) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise BadData(f"the image must be encoded bytes, not {type(data).__name__}")
+    return bytes(data)

@@ -1,0 +1,148 @@
+"""Which part of a picture is kept, and at what size."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+from ...core.errors import ConfigError, check_int
+from ...core.seeds import uniform
+
+Size: TypeAlias = int | tuple[int, int]
+Span: TypeAlias = tuple[int, int]  # start and length
+_CROP_TRIES = 10
+
+
+class Axis(NamedTuple):
+    """`region` of the source is resized to `resized` pixels, of which `window` is kept."""
+
+    region: Span
+    resized: int
+    window: Span
+
+    def mirrored(self, length: int) -> "Axis":
+        (start, size), (first, kept) = self.region, self.window
+        return Axis(
+            (length - start - size, size), self.resized, (self.resized - first - kept, kept)
+        )
+
+
+class CropPlan(NamedTuple):
+    rows: Axis
+    columns: Axis
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.window[1], self.columns.window[1]
+
+
+class Orientation(NamedTuple):
+    """From stored to upright: first the transposition, then the flips."""
+
+    transpose: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+
+UPRIGHT = Orientation()
+EXIF_ORIENTATIONS = {
+    2: Orientation(False, False, True),
+    3: Orientation(False, True, True),
+    4: Orientation(False, True, False),
+    5: Orientation(True, False, False),
+    6: Orientation(True, False, True),
+    7: Orientation(True, True, True),
+    8: Orientation(True, True, False),
+}
+
+
+class Framing(NamedTuple):
+    """The settings that say what is kept of a picture."""
+
+    size: Size | None
+    crop: str
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    flip: float
+
+    def plan(
+        self, height: int, width: int, turn: Orientation, seed: int
+    ) -> tuple[CropPlan | None, Orientation]:
+        """The cut of the stored picture, and how to turn the result."""
+        if self.size is None:
+            return None, turn
+        if turn.transpose:
+            height, width = width, height
+        out = as_pair(self.size)
+        if self.crop == "center":
+            cut = center(height, width, out)
+        elif self.crop == "random":
+            cut = random_region(height, width, out, self.scale, self.ratio, seed)
+        else:
+            cut = inside(height, width, out, enlarge=self.crop == "pad")
+        if turn != UPRIGHT:
+            cut = as_stored(cut, height, width, turn)
+        if self.flip and uniform(seed, 0) < self.flip:
+            turn = turn._replace(flip_columns=not turn.flip_columns)
+        return cut, turn
+
+
+def check_size(size: Any) -> Size:
+    if not isinstance(size, tuple | list):
+        return check_int("size", size)
+    if len(size) != 2:
+        raise ConfigError(f"size must be n or (height, width), not {size!r}")
+    return check_int("the height", size[0]), check_int("the width", size[1])
+
+
+def as_pair(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def center(height: int, width: int, out: tuple[int, int]) -> CropPlan:
+    """Covers `out` and keeps the middle, rounding as torchvision's Resize and CenterCrop do."""
+    if out[0] * width >= out[1] * height:
+        resized = out[0], out[0] * width // height
+    else:
+        resized = out[1] * height // width, out[1]
+    return CropPlan(
+        Axis((0, height), resized[0], (round((resized[0] - out[0]) / 2), out[0])),
+        Axis((0, width), resized[1], (round((resized[1] - out[1]) / 2), out[1])),
+    )
+
+
+def inside(height: int, width: int, out: tuple[int, int], enlarge: bool) -> CropPlan:
+    scale = min(out[0] / height, out[1] / width, math.inf if enlarge else 1)
+    rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
+    return CropPlan(Axis((0, height), rows, (0, rows)), Axis((0, width), columns, (0, columns)))
+
+
+def random_region(
+    height: int,
+    width: int,
+    out: tuple[int, int],
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    seed: int,
+) -> CropPlan:
+    """A share `scale` of the area, with a width over height in `ratio`."""
+    for attempt in range(1, _CROP_TRIES + 1):
+        area = height * width * (scale[0] + uniform(seed, 2 * attempt) * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** uniform(seed, 2 * attempt + 1)
+        rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top = int(uniform(seed, 100) * (height - rows + 1))
+            left = int(uniform(seed, 101) * (width - columns + 1))
+            break
+    else:
+        rows = max(1, min(height, round(width / ratio[0])))
+        columns = max(1, min(width, round(height * ratio[1])))
+        top, left = (height - rows) // 2, (width - columns) // 2
+    return CropPlan(
+        Axis((top, rows), out[0], (0, out[0])), Axis((left, columns), out[1], (0, out[1]))
+    )
+
+
+def as_stored(cut: CropPlan, height: int, width: int, turn: Orientation) -> CropPlan:
+    """Moves a cut of the upright picture onto the stored one, so that only the result is turned."""
+    rows = cut.rows.mirrored(height) if turn.flip_rows else cut.rows
+    columns = cut.columns.mirrored(width) if turn.flip_columns else cut.columns
+    return CropPlan(columns, rows) if turn.transpose else CropPlan(rows, columns)

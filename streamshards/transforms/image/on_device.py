@@ -1,0 +1,66 @@
+"""`decode_image(device=...)`: JPEGs in one call through torchcodec, which is nvJPEG on a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...core.errors import ConfigError, import_extra
+from ...core.transform import StageContext
+from ..to_device import move
+from . import jpeg, resize
+from .decode import DecodeImage
+from .jpeg_chunks import JpegPlan
+
+
+@dataclass(frozen=True, repr=False)
+class DecodeImageOnDevice(DecodeImage):
+    handles_rows = False
+    device: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.transform or self.fast:
+            raise ConfigError("device= goes with neither transform= nor fast=")
+        if not hasattr(import_extra("torchcodec.decoders", "gpu"), "decode_jpeg"):
+            raise ConfigError("decode_image(device=...) needs torchcodec 1.0 or later")
+
+    @property
+    def target(self) -> str:
+        return self.device
+
+    def decode_jpegs(
+        self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
+    ) -> list[Any]:
+        # A cut JPEG may be decoded without complaint, so only one that ends rightly goes.
+        whole = [n for n, data in enumerate(payloads) if data.endswith(b"\xff\xd9")]
+        # torchcodec would apply the EXIF orientation itself, whatever `exif` says.
+        unturned = [payloads[n].replace(b"Exif\0\0", b"Skip\0\0") for n in whole]
+        images = {}
+        for n, image in zip(whole, _decode_all(unturned, context.devices[self.device])):
+            cut, header = plans[n].cut, jpeg.read_header(payloads[n], exif=False)
+            if image is not None and header and image.shape == (3, header.height, header.width):
+                image = resize.resize_tensor(image, cut, as_float=True) if cut else image
+                images[n] = resize.turned_tensor(image, plans[n].turn)
+        if rest := [n for n in range(len(payloads)) if n not in images]:
+            payloads_left, plans_left = [payloads[n] for n in rest], [plans[n] for n in rest]
+            images.update(zip(rest, super().decode_jpegs(payloads_left, plans_left, context)))
+        return [images[n] for n in range(len(payloads))]
+
+    def finished(self, image: Any, data: bytes, seed: int, context: StageContext) -> Any:
+        return move(super().finished(image, data, seed, context), context.devices[self.device])
+
+
+def _decode_all(payloads: list[bytes], device: torch.device) -> list[torch.Tensor | None]:
+    if not payloads:
+        return []
+    try:
+        return list(import_extra("torchcodec.decoders", "gpu").decode_jpeg(payloads, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError):
+        if len(payloads) == 1:
+            return [None]
+    half = len(payloads) // 2
+    return _decode_all(payloads[:half], device) + _decode_all(payloads[half:], device)

@@ -1,0 +1,143 @@
+"""The `batch` stage: its settings, and how a group of samples becomes one batch."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..core.errors import BadData, ConfigError, check_callable, check_int
+from ..core.item import Item
+from ..core.operation import Operation
+from ..core.transform import StageContext, Transform
+from .blocks import is_row, stack_rows, tensor_of
+from .containers import is_tensordict
+from .text.tokenize import Tokenize
+
+_NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
+
+
+@dataclass(frozen=True, repr=False)
+class Batch(Operation):
+    name = "batch"
+    size: int
+    drop_last: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+    pad: tuple[str, ...] = ()
+    cost: Callable[[Any], float] | None = None
+
+    def __post_init__(self) -> None:
+        check_int("size", self.size)
+        for name in ("collate", "cost"):
+            if getattr(self, name) is not None:
+                check_callable(name, getattr(self, name))
+        if self.collate and self.pad:
+            raise ConfigError("collate= replaces the default, so it must do its own padding")
+
+
+@dataclass(frozen=True, repr=False)
+class Collate(Transform):
+    """`tokens` is the stage before it that left its padding to the batch."""
+
+    name = "batch"
+    batch: Batch
+    tokens: Tokenize | None
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.batch.collate is not None
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        samples, valid = value
+        batch = (self.batch.collate or self._collate)(samples)
+        if batch is None:
+            raise BadData("collate returned None")
+        holder = batch[0] if isinstance(batch, tuple) and batch else batch
+        if isinstance(holder, dict) or is_tensordict(holder):
+            flags = torch.arange(len(samples)) < valid
+            if is_tensordict(holder):
+                flags = flags.view(-1, *[1] * (holder.ndim - 1)).expand(holder.batch_size)
+            holder["__valid__"] = flags
+        return batch
+
+    def _collate(self, samples: Sequence[Any]) -> Any:
+        first = samples[0]
+        if isinstance(first, Mapping) and not is_tensordict(first):
+            return self._fields(samples)
+        if is_row(first) or not isinstance(first, tuple | list):
+            return _stack(samples, "the samples")
+        if any(len(sample) != len(first) for sample in samples):
+            raise BadData("the samples are tuples of different lengths")
+        data, *others = zip(*samples)
+        columns = [_stack(column, f"element {n}") for n, column in enumerate(others, 1)]
+        return (self._collate(data), *columns)
+
+    def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        fields = dict.fromkeys(itertools.chain.from_iterable(samples))
+        batch: dict[str, Any] = {}
+        for field in (*fields, *(name for name in self.batch.pad if name not in fields)):
+            column = [sample.get(field) for sample in samples]
+            is_tokens = self.tokens and field in self.tokens.makes()
+            if is_tokens or field in self.batch.pad:
+                column = list(map(tensor_of, column))
+            if self.tokens and is_tokens and all(map(_is_array, column)):
+                fill = self.tokens.pad_id if field == "input_ids" else 0
+                batch[field], _ = _pad(column, field, fill, self.tokens.side)
+            elif field in self.batch.pad:
+                batch[field], batch[f"{field}_mask"] = _pad(column, field, 0, "right")
+            else:
+                batch[field] = column if field == "__key__" else _stack(column, repr(field))
+        return batch
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    )
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _stack(column: Sequence[Any], what: str) -> Any:
+    if tuple in set(map(type, column)):
+        if (stacked := stack_rows(column)) is not None:
+            return stacked
+        column = list(map(tensor_of, column))
+    if all(map(_is_array, column)) or all(map(is_tensordict, column)):
+        shapes = {value.shape for value in column}
+        if len(shapes) > 1:
+            some = " and ".join(map(str, sorted(map(tuple, shapes))[:2]))
+            raise BadData(
+                f"{what} has different shapes, such as {some}; give the samples one size, name "
+                "the field in batch(pad=[...]), or pass collate="
+            )
+        return torch.stack([_tensor(each) if _is_array(each) else each for each in column])
+    if all(isinstance(value, _NUMBERS) for value in column):
+        numbers = np.array(column)
+        # Whole numbers beyond int64 would come out rounded.
+        if all(not isinstance(each, int) or -(1 << 63) <= each < 1 << 63 for each in column):
+            return torch.from_numpy(numbers)
+    return list(column)
+
+
+def _pad(column: list[Any], field: str, fill: int, side: str) -> tuple[torch.Tensor, torch.Tensor]:
+    if not all(_is_array(value) or isinstance(value, list) for value in column):
+        raise BadData(f"pad= names {field!r}, but not every sample has a tensor there")
+    tensors = [torch.tensor(each) if isinstance(each, list) else _tensor(each) for each in column]
+    if len({(tensor.shape[:-1], tensor.dim()) for tensor in tensors}) > 1 or not tensors[0].dim():
+        raise BadData(f"only the last axis is padded, but {field!r} differs in another or has none")
+    dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
+    if len(dtypes) > 1:
+        raise BadData(f"{field!r} has different dtypes: {sorted(map(str, dtypes))}")
+    dtype, lengths = dtypes.pop(), [tensor.shape[-1] for tensor in tensors]
+    sequences = [tensor.to(dtype).movedim(-1, 0) for tensor in tensors]
+    ones = [torch.ones(length, dtype=torch.bool) for length in lengths]
+    padded = pad_sequence(sequences, True, fill, side).movedim(1, -1).contiguous()
+    return padded, pad_sequence(ones, True, 0, side)

@@ -1,0 +1,1 @@
+"""Fields from files beside the shards."""

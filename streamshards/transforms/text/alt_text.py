@@ -1,0 +1,112 @@
+"""The `alt_text` stage."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.errors import BadData, check_choice
+from ...core.item import Item
+from ...core.limits import DEFAULT_LIMITS, Limits
+from ...core.members import TEXT_FIELDS, Need, fields_of, kind_of, missing
+from ...core.transform import StageContext, Transform
+from ...io.text import decode_text, mend_surrogates, parse_json
+
+
+@dataclass(frozen=True, repr=False)
+class AltText(Transform):
+    name = "alt_text"
+    handles_rows = True
+    field: str | None = None
+    missing: str = "error"
+    limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("missing", self.missing, "error", "empty")
+
+    def needs(self) -> tuple[Need, ...]:
+        if self.field is None:
+            return (Need(TEXT_FIELDS),)
+        is_member = kind_of(self.field) in TEXT_FIELDS
+        return (Need((self.field,) if is_member else (self.field, "json")),)
+
+    def makes(self) -> tuple[str, ...]:
+        return ("text",)
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        text = self.text_of(value)
+        if text is None and self.missing == "error":
+            what = f"field {self.field!r}" if self.field else "alt-text"
+            raise BadData(f'{missing(what, value)}; missing="empty" accepts that')
+        value["text"] = mend_surrogates(text or "")
+        return value
+
+    def text_of(self, sample: dict[str, Any]) -> str | None:
+        return self._named(sample, self.field) if self.field else self._usual(sample)
+
+    def _usual(self, sample: dict[str, Any]) -> str | None:
+        record = self._record(sample)
+        if text := _joined(record.get("texts"), pairs=True):
+            return text
+        if (member := _member(sample, "txt")) is not None:
+            return as_text(sample[member])
+        texts = [as_text(record[name]) for name in ("caption", "text") if name in record]
+        return next(filter(None, texts), "") if texts or "texts" in record else None
+
+    def _named(self, sample: dict[str, Any], field: str) -> str | None:
+        if field in sample and kind_of(field) == "json":
+            return self._usual({"json": sample[field]})
+        holder = sample if field in sample else self._record(sample)
+        if field not in holder:
+            return None
+        return _joined(holder[field], pairs=True) if field == "texts" else as_text(holder[field])
+
+    def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """The JSON member. A manifest's row is its own record."""
+        member = _member(sample, "json")
+        if member is None:
+            return sample
+        record = sample[member]
+        if isinstance(record, bytes):
+            record = parse_json(record, self.limits)
+        return record if isinstance(record, dict) else {}
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return decode_text(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, list):
+        return _joined(value, pairs=False)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise BadData(f"the text is a {type(value).__name__}, not a string")
+    return str(value)
+
+
+def _joined(entries: Any, pairs: bool) -> str:
+    if not isinstance(entries, list):
+        return as_text(entries)
+    if pairs:
+        if len(entries) == 1 and type(entries[0]) is list:
+            return as_text(_second(entries[0]))
+        entries = [_second(entry) if isinstance(entry, list) else entry for entry in entries]
+    return "; ".join(dict.fromkeys(filter(None, map(as_text, entries))))
+
+
+def _second(pair: list[Any]) -> Any:
+    if len(pair) < 2:
+        raise BadData(f"each entry of 'texts' must be a pair, not {str(pair)[:60]}")
+    return pair[1]
+
+
+def _member(sample: dict[str, Any], kind: str) -> str | None:
+    found = [kind] if kind in sample else fields_of(sample, (kind,))
+    if len(found) > 1:
+        raise BadData(
+            f"the sample has several texts ({', '.join(found)}); pick one with field=, or if the "
+            'file names hold dots pass split="last-dot" to ss.shards'
+        )
+    return found[0] if found else None

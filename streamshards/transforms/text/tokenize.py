@@ -1,0 +1,91 @@
+"""The `tokenize` stage."""
+
+import dataclasses
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.errors import BadData, check_choice, check_int
+from ...core.item import Chunk
+from ...core.members import Need, missing
+from ...core.transform import StageContext, Transform
+from ...io.text import mend_surrogates
+from ..blocks import rows_of
+from .alt_text import as_text
+from .tokenizers import Encoder
+
+
+@dataclass(frozen=True, repr=False)
+class Tokenize(Transform):
+    name = "tokenize"
+    handles_rows = True
+    encoder: Encoder = dataclasses.field(repr=False)
+    tokenizer: str
+    length: int
+    pad_id: int
+    field: str = "text"
+    side: str = "left"
+    pad: str = "length"
+    add_special_tokens: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("pad_id", self.pad_id, -(1 << 63))
+        check_choice("side", self.side, "left", "right")
+        check_choice("pad", self.pad, "length", "longest")
+
+    def needs(self) -> tuple[Need, ...]:
+        return (Need((self.field,)),)
+
+    def makes(self) -> tuple[str, ...]:
+        return "input_ids", "attention_mask"
+
+    def settings(self) -> str:
+        return f"{self!r} {self.encoder.digest()}"
+
+    def run(self, items: Chunk, context: StageContext) -> None:
+        good, texts = [], []
+        for item in items:
+            try:
+                texts.append(self._text(item.value, context.batched))
+                good.append(item)
+            except Exception as error:
+                self.blame(item, error, context)
+        if not good:
+            return
+        results: Iterable[Iterable[Any]]
+        if context.batched:
+            results = [map(torch.from_numpy, self._padded(each)) for each in texts]
+        elif self.pad == "longest":
+            arrays = [np.array(ids, np.int64) for ids in self.encoder.encode(texts)]
+            results = [map(torch.from_numpy, (ids, np.ones_like(ids))) for ids in arrays]
+        elif context.wants_rows:
+            results = zip(*map(rows_of, self._padded(texts)))
+        else:
+            results = [map(torch.from_numpy, both) for both in zip(*self._padded(texts))]
+        for item, result in zip(good, results):
+            item.value["input_ids"], item.value["attention_mask"] = result
+
+    def _text(self, sample: dict[str, Any], batched: bool) -> Any:
+        if self.field not in sample:
+            raise BadData(f"{missing(f'field {self.field!r}', sample)}; alt_text() sets 'text'")
+        if batched:
+            return [mend_surrogates(as_text(value)) for value in sample[self.field]]
+        return mend_surrogates(as_text(sample[self.field]))
+
+    def _padded(self, texts: list[str]) -> tuple[Any, Any]:
+        """The ids and the mask. Filling them with NumPy would let go of the GIL at each step."""
+        rows = self.encoder.encode(texts)
+        width = self.length if self.pad == "length" else max(map(len, rows), default=0)
+        ids, mask = (array("q", [fill]) * (len(rows) * width) for fill in (self.pad_id, 0))
+        ones, left = array("q", [1]) * width, self.side == "left"
+        for number, row in enumerate(rows):
+            count = len(row)
+            start = number * width + (width - count if left else 0)
+            ids[start : start + count] = array("q", row)
+            mask[start : start + count] = ones[:count]
+        shape = len(rows), width
+        return np.ndarray(shape, np.int64, ids), np.ndarray(shape, np.int64, mask)

@@ -1,1 +1,0 @@
-"""A URL to bytes."""

@@ -1,0 +1,127 @@
+"""Real training jobs, killed and resumed."""
+
+import json
+
+import pytest
+import torch
+from helpers import PROGRAMS, all_keys, execute, make_shards, succeed, torchrun
+
+import streamshards as ss
+
+SIZES, BAD = [21, 3, 0, 14, 30, 8, 11], {"0-4", "4-0", "4-29", "6-5"}
+
+
+@pytest.mark.parametrize(
+    ("framework", "before", "after"),
+    [("ddp", 3, 2), ("lightning", 2, 2), ("trainer", 2, 2), ("accelerate", 2, 2)],
+)
+def test_committed_steps_cover_the_epoch_exactly_once(framework, before, after, tmp_path):
+    make_shards(tmp_path / "data", SIZES, BAD)
+    job = PROGRAMS / "train.py", framework, tmp_path / "data", tmp_path
+    killed = execute(torchrun(before, *job, "first"), env={"KILL_AT": "8"})
+    assert "SIGKILL" in killed.stderr, killed.stderr[-4000:]
+    succeed(torchrun(after, *job, "second"))
+
+    def logged(name):
+        return [
+            list(map(json.loads, log.read_text().splitlines()))
+            for log in tmp_path.glob(f"log.{name}.*")
+        ]
+
+    first, second = logged("first"), logged("second")
+    assert [steps[-1][0] for steps in first] == [8] * before
+    assert [steps[0][0] for steps in second] == [7] * after
+    assert len({len(steps) for steps in second}) == 1
+    committed = [step for steps in first for step in steps[:6]] + [
+        s for steps in second for s in steps
+    ]
+    assert sorted(key for _, batch in committed for key in batch) == sorted(
+        {*all_keys(SIZES)} - BAD
+    )
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_lightning_resumes_from_every_checkpoint(limit, paths, tmp_path):
+    import lightning
+
+    from streamshards.adapters.lightning import Feed
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch):
+            self.seen.append((self.current_epoch, batch["__key__"]))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(savers, checkpoint=None):
+        module, feed = Module(), Feed(ss.shards(paths).shuffle(4).batch(6))
+        quiet = {
+            "logger": False,
+            "enable_progress_bar": False,
+            "enable_checkpointing": bool(savers),
+        }
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            limit_train_batches=limit,
+            callbacks=[feed, *savers],
+            **quiet,
+        )
+        trainer.fit(module, feed, ckpt_path=checkpoint)
+        return module.seen
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint
+    whole = fit(
+        [
+            saver(tmp_path / kind, "{step}", save_top_k=-1, **{kind: 1})
+            for kind in ("every_n_train_steps", "every_n_epochs")
+        ]
+    )
+    assert len({str(batch) for _, batch in whole}) == len(whole) == 3 * (limit or 3)
+    checkpoints = list(tmp_path.glob("every*/*.ckpt"))
+    assert len(checkpoints) == len(whole) + 3
+    for path in checkpoints:
+        assert fit([], path) == whole[int(path.stem.removeprefix("step=")) :], path
+
+
+def test_the_trainer_resumes_from_every_checkpoint(paths, tmp_path):
+    import transformers
+
+    from streamshards.adapters.trainer import Trainer
+
+    def labelled(batch):
+        return {**batch, "labels": batch["input_ids"]}
+
+    chain = ss.shards(paths).shuffle(4).alt_text().tokenize("bytes", length=4)
+    chain = chain.keep("input_ids").batch(5).map(labelled)
+
+    def train(folder, checkpoint=None):
+        seen = []
+
+        class Watching(Trainer):
+            def compute_loss(self, model, inputs, **options):
+                seen.append(inputs["__key__"])
+                return super().compute_loss(model, inputs, **options)
+
+        config = transformers.GPT2Config(vocab_size=256, n_layer=1, n_head=1, n_embd=4)
+        args = transformers.TrainingArguments(
+            tmp_path / folder,
+            max_steps=5,
+            save_steps=1,
+            gradient_accumulation_steps=2,
+            use_cpu=True,
+        )
+        Watching(transformers.GPT2LMHeadModel(config), args, loader=chain.loader()).train(
+            checkpoint
+        )
+        return seen
+
+    whole = train("whole")
+    assert len(whole) == 10
+    for step in range(1, 5):
+        assert train("again", str(tmp_path / f"whole/checkpoint-{step}")) == whole[2 * step :]
