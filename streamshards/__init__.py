@@ -1,11 +1,14 @@
 """Fast, resumable loading and captioning of image-text pairs in plain tar shards."""
 
+from . import testing
 from .api.loader import Loader, gather_states
 from .api.pipeline import Pipeline
 from .api.registry import recipe, register
-from .api.starters import list_shards, manifest, mix, samples, shards
+from .api.starters import list_shards, manifest, mix, samples, shards, source
 from .core.errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
 from .core.limits import Limits
+from .core.operator import Operator
+from .core.source import Source
 from .jobs.caption.captioner import Captioner
 from .jobs.caption.job import CaptionError, caption
 from .jobs.caption.prefix import PrefixCaptioner
@@ -18,10 +21,12 @@ __all__ = [
     "ConfigError",
     "Limits",
     "Loader",
+    "Operator",
     "Pipeline",
     "PrefixCaptioner",
     "SampleError",
     "ShardError",
+    "Source",
     "StateError",
     "StreamShardsError",
     "caption",
@@ -33,5 +38,7 @@ __all__ = [
     "register",
     "samples",
     "shards",
+    "source",
+    "testing",
     "write",
 ]

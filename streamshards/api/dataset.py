@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..core.errors import check_int
+from ..core.recipe import Recipe
 from ..distributed.ranks import find_ranks
-from ..runtime.engine import Options
-from ..runtime.recipe import Recipe
+from ..runtime.options import Options
 from .loader import Loader
 
 

@@ -10,15 +10,14 @@ from tqdm.auto import tqdm
 
 from ..core.errors import ConfigError, Skip, StateError, check_int
 from ..core.position import StoredPosition
-from ..operators.compose import CANNOT_RESUME
-from ..operators.flow import Compose, Repeat, Shuffle
-from ..runtime.engine import Engine, Options
-from ..runtime.epoch_run import Delivery, Shard, cancelled
-from ..runtime.policy import log_total
-from ..runtime.recipe import Recipe
+from ..core.recipe import Recipe
+from ..operators.compose import CANNOT_RESUME, Compose
+from ..operators.repeat import Repeat
+from ..operators.shuffle import Shuffle
+from ..runtime.engine import Engine
+from ..runtime.epoch_run import EpochRun, Shard
+from ..runtime.options import Options
 from ..runtime.state import Progress, dump_state, load_state
-from ..sources.parts.reading import whole_shards
-from ..sources.tar.shards import Shards
 
 
 class Loader:
@@ -35,7 +34,6 @@ class Loader:
         self._progress = Progress(0)
         # Under `epoch_samples`: the latest known place from which the epoch can be reached.
         self._anchor = StoredPosition(None)
-        self._pass: Delivery | None = None
         self._by_shard = False
         weakref.finalize(self, self._engine.close)
 
@@ -61,7 +59,7 @@ class Loader:
         return self._engine.stats.snapshot()
 
     def __iter__(self) -> Iterator[Any]:
-        return self._deliver(self._new_pass(by_shard=False))
+        return self._whole_epoch(self._new_run(by_shard=False).values(), self._options.progress)
 
     def by_shard(self) -> Iterator[tuple[Shard, Iterator[Any]]]:
         """Yields `(shard, batches)` for each whole shard of this rank, empty ones too.
@@ -71,15 +69,18 @@ class Loader:
                 if shard.complete:
                     save(shard.url, results)
 
-        It needs a pipeline on `ss.shards` that neither shuffles nor repeats, and has no state.
+        It raises if the pipeline shuffles or repeats, and it has no saved state.
         """
-        recipe, source = self._recipe, self._recipe.source
-        reorders = recipe.has(Shuffle) or recipe.has(Repeat) or self._options.epoch_samples
-        if not isinstance(source, Shards) or reorders:
-            raise ConfigError("by_shard() needs ss.shards with no shuffle, repeat or epoch_samples")
+        recipe, urls = self._recipe, self._recipe.origin.urls
+        if not urls or recipe.has(Shuffle) or recipe.has(Repeat) or self._options.epoch_samples:
+            raise ConfigError(
+                "by_shard() needs ss.shards or ss.source, with no shuffle, repeat or epoch_samples"
+            )
         if self._progress.restored:
             raise StateError("by_shard() cannot resume from a state; pass the shards that are left")
-        return self._deliver_by_shard(self._new_pass(by_shard=True), source)
+        mine = [urls[n] for n in self._engine.context(self.epoch).whole_parts(len(urls))]
+        shown = tqdm(mine, unit="shard") if self._options.progress else mine
+        return self._whole_epoch(self._new_run(by_shard=True).by_shard(shown), bar=False)
 
     def __len__(self) -> int:
         """The exact number of steps of a whole epoch on this rank, or a TypeError."""
@@ -92,7 +93,7 @@ class Loader:
         """Moves to the start of another epoch. Naming the current one changes nothing."""
         epoch = check_int("epoch", epoch, 0)
         if epoch != self.epoch:
-            self._cancel()
+            self._engine.cancel()
             self._anchor = self._here() if epoch > self.epoch else StoredPosition(None)
             self._progress = Progress(epoch, self._anchor)
 
@@ -111,13 +112,12 @@ class Loader:
         """
         self._check_resumable()
         progress = load_state(state, self._engine.node, self._engine.context(self.epoch))
-        self._cancel()
+        self._engine.cancel()
         self._progress, self._by_shard = progress, False
         self._anchor = StoredPosition(None) if progress.seen or progress.deal else self._here()
 
     def close(self) -> None:
         """Stops all threads, commands and children. The state and the counters stay readable."""
-        self._cancel()
         self._engine.close()
 
     def __enter__(self) -> Self:
@@ -135,64 +135,17 @@ class Loader:
         continues = self._options.epoch_samples and not self._recipe.has(Compose)
         return StoredPosition(self._progress.position.dump() if continues else None)
 
-    def _cancel(self) -> None:
-        if self._pass:
-            self._pass.cancelled, self._pass = True, None
-        self._engine.stop()
-
-    def _new_pass(self, by_shard: bool) -> Delivery:
-        if self._pass:  # else the engine may hold the stream that the last epoch was cut from
-            self._cancel()
+    def _new_run(self, by_shard: bool) -> EpochRun:
         if not self._progress.restored:
             self._progress = Progress(self.epoch, self._anchor)
         self._by_shard = by_shard
-        self._pass = Delivery(self._progress, self._engine.policy, self._engine.stats)
-        return self._pass
+        return EpochRun(self._engine, self._progress)
 
-    @contextlib.contextmanager
-    def _running(self, delivery: Delivery) -> Iterator[None]:
-        if delivery.cancelled:
-            raise cancelled()
-        resumed, delivery.progress.restored = delivery.progress.restored, False
-        whole = False
-        try:
-            yield
-            if delivery.skipped and not delivery.steps and not resumed and not self._by_shard:
-                raise self._engine.policy.nothing_left(delivery.skipped)
-            whole = True
-        finally:
-            log_total(delivery.skipped, delivery.seen)
-            if not delivery.cancelled:
-                self._pass = None
-                self._engine.stop(keep_stream=whole and bool(self._options.epoch_samples))
+    def _whole_epoch(self, values: Generator[Any, None, None], bar: bool) -> Iterator[Any]:
+        with contextlib.closing(values):
+            yield from self._with_bar(values) if bar else values
         self._anchor, self._by_shard = self._here(), False
         self._progress = Progress(self.epoch + 1, self._anchor)
-
-    def _deliver(self, delivery: Delivery) -> Generator[Any, None, None]:
-        with self._running(delivery):
-            values = self._engine.values(delivery)
-            with contextlib.closing(values):
-                if self._options.progress:
-                    yield from self._with_bar(values)
-                else:
-                    yield from values
-
-    def _deliver_by_shard(
-        self, delivery: Delivery, shards: Shards
-    ) -> Generator[tuple[Shard, Iterator[Any]], None, None]:
-        with self._running(delivery):
-            feed = self._engine.start(delivery.progress, by_shard=True)
-            numbers = whole_shards(shards, self._engine.context(self.epoch))
-            for number in tqdm(numbers, unit="shard") if self._options.progress else numbers:
-                shard = Shard(shards.urls[number])
-                delivery.at_boundary = False
-                # Closed before the next, so that it can never give another shard's batches.
-                with contextlib.closing(delivery.values(feed, shard)) as batches:
-                    yield shard, batches
-                if not delivery.at_boundary:
-                    delivery.pass_over(feed)
-                if not delivery.at_boundary:
-                    break
 
     def _with_bar(self, values: Iterator[Any]) -> Iterator[Any]:
         total = None

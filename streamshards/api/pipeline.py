@@ -12,19 +12,25 @@ from PIL import Image
 
 from ..core.errors import ConfigError, check_int, check_names
 from ..core.operation import Operation
-from ..operators.flow import Compose, Repeat, Shuffle, Take
-from ..runtime.engine import Options
-from ..runtime.recipe import Recipe
-from ..sources.tar.shards import Shards
+from ..core.operator import Operator
+from ..core.recipe import Recipe
+from ..operators.batch import Batch
+from ..operators.collate import Collate
+from ..operators.compose import Compose
+from ..operators.custom.apply import Apply
+from ..operators.flat_map import FlatMap
+from ..operators.repeat import Repeat
+from ..operators.shuffle import Shuffle
+from ..operators.take import Take
+from ..runtime.options import Options
 from ..transforms.arrays import DecodeArrays
 from ..transforms.cache.sample_cache import Cache
 from ..transforms.fields import Keep, Rename, ToTuple
-from ..transforms.functions import Filter, Map
+from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
 from ..transforms.image.geometry import Size, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.normalize import Normalize, statistics
-from ..transforms.stacking import Batch
 from ..transforms.tables.join import Join, SideFiles
 from ..transforms.text.alt_text import AltText
 from ..transforms.text.tokenize import Tokenize
@@ -124,8 +130,8 @@ class Pipeline:
     def shuffle(self, buffer: int = 1000, *, open_shards: int = 16) -> "Pipeline":
         """Shuffles the shards, and `buffer` encoded samples drawn from `open_shards` at a time.
 
-        It acts at the source, so it cannot follow batch, take, repeat or compose. Manifests and
-        map-style datasets are shuffled completely, whatever the buffer.
+        It acts at the source, so it cannot follow batch, apply, take, repeat or compose. Manifests
+        and map-style datasets are shuffled completely, whatever the buffer.
         """
         return self._then(Shuffle(buffer, open_shards))
 
@@ -138,14 +144,39 @@ class Pipeline:
         return self._then(Take(n))
 
     def map(
-        self, fn: Callable[..., Any], *, rng: bool = False, may_drop: bool = True
+        self,
+        fn: Callable[..., Any],
+        *,
+        rng: bool = False,
+        may_drop: bool = True,
+        chunk: int | None = None,
     ) -> "Pipeline":
         """Replaces each item by `fn(item)`, in parallel and in order. None drops the item.
 
         With `rng`, `fn` also gets a NumPy generator seeded for that sample and epoch.
         `may_drop=False` makes None an error, which keeps `len(loader)` known.
+        With `chunk`, `fn` takes a list of at most that many items and returns as many. Its results
+        must not depend on how the lists are cut.
         """
-        return self._then(Map(fn, rng, may_drop))
+        if chunk is None:
+            return self._then(Map(fn, rng, may_drop))
+        return self._then(MapChunks(fn, rng, may_drop, chunk))
+
+    def flat_map(self, fn: Callable[..., Iterable[Any]], *, rng: bool = False) -> "Pipeline":
+        """Replaces each item by those that `fn(item)` returns or yields, in parallel and in order.
+
+        It resumes in the middle of them, and each has its own draws in later stages.
+        """
+        return self._then(FlatMap(fn, rng))
+
+    def apply(self, operator: Operator, *, elastic: bool = False) -> "Pipeline":
+        """Runs a copy of a stateful `Operator` in each pass, and resumes it item for item.
+
+        `elastic=True` lets it resume on another world size too. That promises that each output is
+        a pushed item or a list of them, that each leaves at most once, and that only the held
+        items matter.
+        """
+        return self._then(Apply(operator, bool(elastic)))
 
     def filter(self, fn: Callable[[Any], Any]) -> "Pipeline":
         """Keeps the items for which `fn` is true."""
@@ -283,8 +314,7 @@ class Pipeline:
         path = Path(folder).expanduser()
         if not path.is_dir():
             raise ConfigError(f"join() takes a folder of JSON files, and {path} is none")
-        sources = self._recipe.all_sources()
-        urls = [url for source in sources if isinstance(source, Shards) for url in source.urls]
+        urls = [url for origin in self._recipe.all_origins() for url in origin.urls]
         return self._then(Join(str(path), SideFiles(path, urls, self._recipe.limits)))
 
     def batch(
@@ -302,6 +332,12 @@ class Pipeline:
         closes before the sample that would exceed it.
         """
         return self._then(Batch(size, drop_last, collate, check_names("pad", pad), cost))
+
+    def collate(
+        self, fn: Callable[[list[Any]], Any] | None = None, *, pad: str | Sequence[str] = ()
+    ) -> "Pipeline":
+        """Turns each list of samples, as an operator yields them, into a batch as `batch` does."""
+        return self._then(Collate(fn, check_names("pad", pad)))
 
     def to(self, device: str | int | torch.device, *, streams: int = 1) -> "Pipeline":
         """Moves all tensors, through pinned memory on a side stream. Later stages run there."""

@@ -10,23 +10,26 @@ import torch
 from ..core.errors import ConfigError, check_choice, check_int, check_names, check_positive
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import Need
+from ..core.recipe import Recipe
+from ..core.source import Source
 from ..core.urls import ShardUrl
 from ..io.listing import Spec, list_shards
 from ..io.opening import Transport
 from ..io.shard_cache import ShardCache
-from ..runtime.recipe import Mix, Recipe
+from ..operators.mix import Mix
 from ..sources.iterable import Iterated
 from ..sources.manifest.manifests import Manifest, find_manifests
 from ..sources.map_style import MapStyle
+from ..sources.parts.counting import CountingSource
+from ..sources.parts.reading import Parts
 from ..sources.tar.counts import Counts, CountsSpec
 from ..sources.tar.names import is_last_dot
 from ..sources.tar.shards import Shards
-from ..transforms.stacking import Batch
 from .dataset import Dataset
 from .loader import Loader
 from .pipeline import Pipeline
 
-__all__ = ["ShardUrl", "Spec", "list_shards", "manifest", "mix", "samples", "shards"]
+__all__ = ["ShardUrl", "Spec", "list_shards", "manifest", "mix", "samples", "shards", "source"]
 
 
 def shards(
@@ -61,7 +64,20 @@ def shards(
     )
     urls = list_shards(spec, limits=limits)
     counted = Counts(counts, urls, transport)
-    return Pipeline(Recipe(Shards(urls, is_last_dot(split), needs, counted, transport, limits)))
+    tars = Shards(
+        urls=urls,
+        last_dot=is_last_dot(split),
+        require=needs,
+        counts=counted,
+        transport=transport,
+        limits=limits,
+    )
+    return Pipeline(Recipe(Parts(tars)))
+
+
+def source(source: Source) -> Pipeline:
+    """Samples from your own `Source`, which is split, shuffled and resumed as tars are."""
+    return Pipeline(Recipe(Parts(CountingSource(source))))
 
 
 def manifest(
@@ -98,6 +114,8 @@ def samples(
     """
     if isinstance(source, str | bytes | os.PathLike):
         raise ConfigError("ss.samples takes a dataset; for a path use ss.shards or ss.manifest")
+    if isinstance(source, Source):
+        raise ConfigError("ss.samples takes a dataset; for a Source use ss.source")
     if isinstance(source, Pipeline | Loader | Dataset) and not presplit:
         raise ConfigError(
             "that splits itself among ranks: chain stages on it, or pass presplit=True"
@@ -139,6 +157,6 @@ def mix(
     recipes = tuple(part._recipe for part in parts)
     if any(recipe.targets for recipe in recipes):
         raise ConfigError("move to a device after the mix, not in its parts")
-    if len({recipe.has(Batch) for recipe in recipes}) > 1:
+    if len({recipe.is_batched for recipe in recipes}) > 1:
         raise ConfigError("either all parts of a mix are batched, or none")
-    return Pipeline(Recipe(Mix(recipes, shares, stop)))
+    return Pipeline(Recipe(Mix(branches=recipes, weights=shares, stop=stop)))

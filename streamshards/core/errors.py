@@ -9,7 +9,7 @@ from .masking import mask, printable
 
 
 class StreamShardsError(Exception):
-    """The base of all errors of this library."""
+    """The base of this library's errors, but for the TypeError of an unknown `len`."""
 
 
 class ConfigError(StreamShardsError, ValueError):
@@ -18,6 +18,14 @@ class ConfigError(StreamShardsError, ValueError):
 
 class StateError(StreamShardsError, ValueError):
     """A position that cannot be saved or resumed rightly."""
+
+
+class FixedLayoutError(StateError):
+    """A state that is sound, but resumes only on the world size that saved it."""
+
+
+class BrokenPromiseError(StateError):
+    """An operator that does not do what `elastic=True` says."""
 
 
 class Skip(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+from .address import Address
 from .errors import StreamShardsError
 from .position import Position
 
@@ -11,15 +12,26 @@ class Item:
 
     `position` is where the stream stands once the item is delivered. It is None while earlier
     samples are still held back, as in a batch that is filling. `count` is the number of samples
-    that the item stands for, and `salt` joins their shard and key in seeding them.
+    that the item stands for, and `salt` joins their shard and key in seeding them. `address` is
+    what its node needs to make it again.
     """
 
-    __slots__ = ("boundary", "count", "error", "key", "line", "position", "salt", "url", "value")
+    __slots__ = (
+        *("address", "boundary", "count", "error", "key"),
+        *("line", "position", "salt", "url", "value"),
+    )
 
     def __init__(
-        self, value: Any, url: str, key: str | None, salt: int, position: Position | None
+        self,
+        value: Any,
+        url: str,
+        key: str | None,
+        salt: int,
+        position: Position | None,
+        address: Address = None,
     ) -> None:
         self.value, self.url, self.key, self.salt, self.position = value, url, key, salt, position
+        self.address = address
         self.count = 1
         self.line = 0  # in a manifest
         self.error: StreamShardsError | None = None

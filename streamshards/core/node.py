@@ -2,13 +2,15 @@
 
 import contextlib
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from .address import Address
 from .concurrency import CancelScope
-from .errors import StateError
+from .errors import FixedLayoutError, StateError
 from .item import Chunk, Item
 from .position import FINISHED, State
 from .seeds import stable_hash
@@ -32,6 +34,7 @@ class StreamContext:
     pad: bool = False
     filler: bool = False  # a second reading, which only supplies padding
     by_shard: bool = False
+    checking: bool = False  # for `check_resume`: operators are saved after each item
     scope: CancelScope = field(default_factory=CancelScope)
 
     @property
@@ -52,6 +55,10 @@ class StreamContext:
         rounds = [int(number) for kind, number in zip(self.path, self.path[1:]) if kind == "round"]
         return stable_hash(self.epoch, *rounds) >> 34 if any(rounds) else self.epoch
 
+    def whole_parts(self, count: int) -> range:
+        """This rank's parts for `by_shard`."""
+        return range(self.rank, count, self.world_size)
+
     def below(self, *path: int | str) -> "StreamContext":
         return replace(self, path=self.path + path)
 
@@ -60,6 +67,10 @@ class Node(ABC):
     @abstractmethod
     def open(self, context: StreamContext, state: State) -> Chunks:
         """The stream from `state` on. Closing it releases all that it holds."""
+
+    @abstractmethod
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        """The items of these distinct addresses, in their order. Some may have failed this time."""
 
     @abstractmethod
     def length(self, context: StreamContext) -> float:
@@ -80,6 +91,9 @@ class Wrapper(Node):
     def __init__(self, upstream: Node) -> None:
         self.upstream = upstream
 
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return self.upstream.fetch(context, addresses)
+
     def length(self, context: StreamContext) -> float:
         return self.upstream.length(context)
 
@@ -98,6 +112,50 @@ def inner_state(state: State, index: int = 0) -> State:
     return state["inner"][index] if isinstance(state, dict) else state
 
 
+def fetch_by_group(
+    addresses: Sequence[tuple[int, Address]], fetch: Callable[[int, list[Address]], list[Item]]
+) -> list[Item]:
+    """For addresses that start with the number of a round, a part or the like."""
+    groups: dict[int, list[Address]] = {}
+    for number, address in addresses:
+        groups.setdefault(number, []).append(address)
+    found = {number: iter(fetch(number, inner)) for number, inner in groups.items()}
+    return [next(found[number]) for number, _ in addresses]
+
+
+def fetch_whole(
+    node: Node, context: StreamContext, addresses: Iterable[Address]
+) -> dict[Address, Item]:
+    """For items that nothing can go on without. An address may come more than once."""
+    distinct = list(dict.fromkeys(addresses))
+    items = node.fetch(context, distinct) if distinct else []
+    for item in items:
+        if item.value is None:
+            why = item.error or f"a stage now drops key {item.key!r}"
+            raise StateError(
+                f"an item that was held when the state was saved cannot be made again: {why}"
+            ) from item.error
+    return dict(zip(distinct, items))
+
+
+def endless_or_unknown(upstream: Node, context: StreamContext, why: str) -> float:
+    """The length after a stage that may give any number of items."""
+    with contextlib.suppress(TypeError):
+        if upstream.length(context) == math.inf:
+            return math.inf
+    raise unknown_length(why)
+
+
+def difference(saved: Any, now: Any, where: str = "the recipe") -> str:
+    """The innermost place at which two signatures differ."""
+    if isinstance(saved, list) and isinstance(now, list) and len(saved) == len(now):
+        saved, now = ({f"part {n}": part for n, part in enumerate(each)} for each in (saved, now))
+    if isinstance(saved, dict) and isinstance(now, dict) and saved.keys() == now.keys():
+        name = next(name for name in now if saved[name] != now[name])
+        return difference(saved[name], now[name], name)
+    return f"for {where} it has {saved}, the loader {now}"
+
+
 def unknown_length(why: str) -> TypeError:
     return TypeError(
         f"the length is not known: {why}. loader(epoch_samples=N) gives any pipeline a length"
@@ -105,11 +163,16 @@ def unknown_length(why: str) -> TypeError:
 
 
 def fixed_layout(what: str) -> StateError:
-    return StateError(f"{what} resumes only on the world size that saved the state")
+    return FixedLayoutError(f"{what} resumes only on the world size that saved the state")
 
 
 def chunked(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
     return in_chunks(zip(items, itertools.repeat(0)), most)
+
+
+def chunked_by_samples(items: Iterable[Item]) -> Chunks:
+    """For items that may each stand for many samples."""
+    return in_chunks((item, item.count * _CHUNK_BYTES // (CHUNK_ITEMS // 2)) for item in items)
 
 
 def in_chunks(sized_items: Iterable[tuple[Item, int]], most: int = CHUNK_ITEMS) -> Chunks:

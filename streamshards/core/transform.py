@@ -1,4 +1,4 @@
-"""What a stage is: frozen settings, and for most a function from chunk to chunk."""
+"""The contract of a transform: frozen settings, and a function of one item."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ import torch
 from .errors import BadData, ConfigError, DataError, bad_sample, describe
 from .global_generators import seed_globals
 from .item import Chunk, Item
-from .members import Need
 from .operation import Operation
 from .seeds import stable_hash
 from .urls import stem
@@ -36,6 +35,7 @@ class StageContext(NamedTuple):
 class Transform(Operation):
     """Works on each item alone, so that chunks can run in any thread or process."""
 
+    per_sample = True
     # It may be given rows (see `blocks`) in the fields that it does not read, and may make some.
     handles_rows: ClassVar[bool] = False
 
@@ -59,9 +59,10 @@ class Transform(Operation):
 
     def blame(self, item: Item, error: Exception, context: StageContext) -> None:
         reason = f"line {item.line}: {describe(error)}" if item.line else describe(error)
-        if context.batched or isinstance(error, ConfigError | MemoryError | torch.OutOfMemoryError):
+        several = context.batched or (item.count > 1 and isinstance(item.value, list))
+        if several or isinstance(error, ConfigError | MemoryError | torch.OutOfMemoryError):
             remedy = "No single sample is at fault, so on_error does not skip this."
-            if context.batched:
+            if several:
                 remedy = f"The key is the first of the batch. {remedy}"
             failure = DataError(item.url, item.key, self.name, reason, remedy)
         else:
@@ -81,17 +82,9 @@ class Transform(Operation):
         return False
 
     @property
-    def target(self) -> str | None:
-        """The device on which it leaves its results."""
-        return None
-
-    def needs(self) -> tuple[Need, ...]:
-        """The members that it looks for."""
-        return ()
-
-    def makes(self) -> tuple[str, ...] | None:
-        """The fields that it adds. None if they are not known."""
-        return ()
+    def items_at_once(self) -> int:
+        """How many items are worth gathering for one call of `run`."""
+        return 1
 
     def files_read(self, item: Item) -> list[str]:
         """The files on which its result depends, beside the sample itself."""

@@ -1,94 +1,156 @@
-"""Gathers samples into the groups that become batches."""
+"""The `batch` stage, which gathers the samples that `Stack` then makes into one batch."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from ..core.errors import BadData, bad_sample, describe
+from ..core.address import Address
+from ..core.errors import BadData, bad_sample, check_callable, check_int, describe
 from ..core.item import Chunk, Item
-from ..core.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
+from ..core.node import Chunks, Node, StreamContext, Wrapper, fetch_whole, opened, unknown_length
+from ..core.operation import Operation
+from ..core.operator import Operator
 from ..core.position import Position, State
+from ..core.recipe import Recipe
+from ..core.stats import Stats
+from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
 
 # Dropped samples ride along with the next batch, unless it takes this many to come.
 _MOST_RIDERS = 256
 
 
-class Group(NamedTuple):
-    """The first `valid` samples are real, and the rest repeats."""
+@dataclass(frozen=True, repr=False)
+class Batch(Operation):
+    name = "batch"
+    needs_samples = holds_items = makes_batches = True
+    size: int
+    drop_last: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+    pad: tuple[str, ...] = ()
+    cost: Callable[[Any], float] | None = None
 
-    samples: list[Any]
-    valid: int
+    def __post_init__(self) -> None:
+        check_int("size", self.size)
+        check_collate("collate", self.collate, self.pad)
+        if self.cost is not None:
+            check_callable("cost", self.cost)
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        return [*before, self, Stack(self.collate, self.pad, unpadded_tokens(recipe))]
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return BatchNode(upstream, self)
+
+    @property
+    def takes_rows(self) -> bool:
+        return not (self.collate or self.cost)
 
 
-class GroupNode(Wrapper):
-    def __init__(
-        self, upstream: Node, size: int, drop_last: bool, cost: Callable[[Any], float] | None
-    ) -> None:
+class Gather(Operator):
+    """Lists of neighbouring samples that cost at most `size`."""
+
+    def __init__(self, size: int, cost: Callable[[Any], float] | None) -> None:
+        self.size, self.cost = size, cost
+        self.samples: list[Any] = []
+        self.spent: float = 0
+
+    def push(self, sample: Any) -> Iterator[list[Any]]:
+        price = _checked_cost(self.cost(sample)) if self.cost else 1
+        if self.spent + price > self.size:
+            yield from self.flush()
+        self.samples.append(sample)
+        self.spent += price
+        if self.spent >= self.size:
+            yield from self.flush()
+
+    def flush(self) -> Iterator[list[Any]]:
+        samples, self.samples, self.spent = self.samples, [], 0
+        if samples:
+            yield samples
+
+
+def _checked_cost(cost: Any) -> float:
+    if not isinstance(cost, numbers.Real) or not float(cost) >= 0:
+        raise BadData(f"cost must return a number of at least 0, not {cost!r}")
+    return float(cost)
+
+
+class BatchNode(Wrapper):
+    """`Gather` keeps the order, so a batch's position is that of its last sample.
+
+    Nothing is added to the state, which therefore resumes at any batch size.
+    """
+
+    def __init__(self, upstream: Node, batch: Batch) -> None:
         super().__init__(upstream)
-        self._size, self._drop_last, self._cost = size, drop_last, cost
+        self._batch = batch
 
     def open(self, context: StreamContext, state: State) -> Chunks:
+        gather = Gather(self._batch.size, self._batch.cost)
         out: Chunk = []
         members: list[Item] = []
-        spent: float = 0
+        before: Position | None = None
         latest: Position | None = None
 
-        def close_group(last: bool) -> None:
-            nonlocal members, spent
-            if members and not (last and self._drop_last and not context.filler):
-                out.append(self._group(members, latest, context))
-            members, spent = [], 0
+        def let_out(lists: Iterable[list[Any]]) -> None:
+            for samples in lists:
+                position = before if len(samples) < len(members) else latest
+                out.append(self._group(members[: len(samples)], position, context))
+                del members[: len(samples)]
+
+        def flush() -> None:
+            rest = list(gather.flush())
+            let_out(() if self._batch.drop_last and not context.filler else rest)
+            members.clear()
 
         with opened(self.upstream, context, state) as chunks:
-            for chunk in chunks:
-                for item in chunk:
-                    cost = self._price(item) if self._cost and item.value is not None else 1
-                    if item.boundary or (item.value is not None and spent + cost > self._size):
-                        close_group(last=item.boundary)
-                    latest = latest if item.position is None else item.position
-                    if item.value is None:
-                        if members:
-                            item.position = None
-                        out.append(item)
+            for item in itertools.chain.from_iterable(chunks):
+                if item.boundary:
+                    flush()
+                if item.position is not None:
+                    before, latest = latest, item.position
+                if item.value is not None:
+                    try:
+                        lists = list(gather.push(item.value))
+                    except Exception as error:
+                        item.fail(bad_sample(item.url, item.key, "batch", describe(error)), error)
                     else:
                         members.append(item)
-                        spent += cost
-                        if spent >= self._size:
-                            close_group(last=False)
-                    if out and (out[-1].value or item.boundary or len(out) >= _MOST_RIDERS):
-                        yield out
-                        out = []
-        close_group(last=True)
+                        if not lists:
+                            continue
+                        let_out(lists)
+                if item.value is None:
+                    item.position = None if members else item.position
+                    out.append(item)
+                if out[-1].value or item.boundary or len(out) >= _MOST_RIDERS:
+                    yield out
+                    out = []
+        flush()
         yield out
 
-    def _price(self, item: Item) -> float:
-        assert self._cost is not None
-        try:
-            cost = self._cost(item.value)
-            if not isinstance(cost, numbers.Real) or not float(cost) >= 0:
-                raise BadData(f"cost must return a number of at least 0, not {cost!r}")
-        except Exception as error:
-            item.fail(bad_sample(item.url, item.key, "batch", describe(error)), error)
-            return 0
-        return float(cost)
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        found = fetch_whole(self.upstream, context, itertools.chain.from_iterable(addresses))
+        return [self._group([found[each] for each in group], None, context) for group in addresses]
 
     def _group(
         self, members: list[Item], position: Position | None, context: StreamContext
     ) -> Item:
         samples = [member.value for member in members]
-        if context.pad and not self._cost:
-            samples = [samples[index % len(members)] for index in range(self._size)]
-        first = members[0]
+        if context.pad and not self._batch.cost:
+            samples = [samples[index % len(members)] for index in range(self._batch.size)]
+        first, address = members[0], tuple([member.address for member in members])
         group = Group(samples, 0 if context.filler else len(members))
-        item = Item(group, first.url, first.key, first.salt, position)
+        item = Item(group, first.url, first.key, first.salt, position, address)
         item.count = sum(member.count for member in members)
         return item
 
     def length(self, context: StreamContext) -> float:
-        samples = self.upstream.length(context)
+        samples, size = self.upstream.length(context), self._batch.size
         if samples == math.inf:
             return samples
-        if self._cost:
+        if self._batch.cost:
             raise unknown_length("batches close on a cost")
-        return samples // self._size if self._drop_last else -(-samples // self._size)
+        return samples // size if self._batch.drop_last else -(-samples // size)

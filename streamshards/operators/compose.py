@@ -1,21 +1,37 @@
 """A user's own stage from iterator to iterator."""
 
-import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import DataError, StateError, StreamShardsError, describe
+from ..core.errors import DataError, StateError, StreamShardsError, check_callable, describe
 from ..core.item import Chunk, Item
-from ..core.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
+from ..core.node import Chunks, Node, StreamContext, Wrapper, endless_or_unknown, opened
+from ..core.operation import Operation
 from ..core.position import State
+from ..core.stats import Stats
 
 _MOST_RIDERS, _MOST_ERRORS_IN_A_ROW = 256, 10_000
 CANNOT_RESUME = (
     "a compose() stage may hold samples back, so the position is not known; "
-    "use map, filter, shuffle and batch in a pipeline that must resume"
+    "write it as an ss.Operator and use apply() in a pipeline that must resume"
 )
+
+
+@dataclass(frozen=True, repr=False)
+class Compose(Operation):
+    name = "compose"
+    stage: Callable[[Iterator[Any]], Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        check_callable("stage", self.stage)
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return ComposeNode(upstream, self.stage)
+
+    def makes(self) -> None:
+        return None
 
 
 class _Unknown:
@@ -37,31 +53,29 @@ class ComposeNode(Wrapper):
         with opened(self.upstream, context, state) as chunks:
             items = itertools.chain.from_iterable(chunks)
             while True:
-                feed = _Feed(items, context)
+                inputs = _Inputs(items, context)
                 try:
-                    for value in self._stage(iter(feed)):
-                        yield [*feed.take_riders(), feed.wrap(value)]
+                    for value in self._stage(iter(inputs)):
+                        yield [*inputs.take_riders(), inputs.wrap(value)]
                 except StreamShardsError:
                     raise
                 except Exception as error:
                     remedy = "The key is that of the last sample given to the stage."
-                    place = feed.last.url, feed.last.key
+                    place = inputs.last.url, inputs.last.key
                     raise DataError(*place, "compose", describe(error), remedy) from error
                 if context.by_shard:
-                    for _ in feed:
+                    for _ in inputs:
                         pass
-                yield feed.take_riders()
-                if not feed.at_boundary:
+                yield inputs.take_riders()
+                if not inputs.at_boundary:
                     return
 
     def length(self, context: StreamContext) -> float:
-        with contextlib.suppress(TypeError):
-            if self.upstream.length(context) == math.inf:
-                return math.inf
-        raise unknown_length("a compose() stage may give any number of items")
+        why = "a compose() stage may give any number of items"
+        return endless_or_unknown(self.upstream, context, why)
 
 
-class _Feed:
+class _Inputs:
     """Gives the stage the values, and keeps everything else aside as riders."""
 
     def __init__(self, items: Iterator[Item], context: StreamContext) -> None:

@@ -1,16 +1,53 @@
 """Cuts an endless stream into epochs of a fixed number of samples."""
 
+import itertools
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core.address import Address
 from ..core.errors import ConfigError, DataError
-from ..core.item import Chunk, boundary
+from ..core.item import Chunk, Item, boundary
 from ..core.node import Chunks, Node, StreamContext, Wrapper, inner_state, opened
+from ..core.operation import Operation
 from ..core.position import NestedPosition, Position, State, StoredPosition
+from ..core.recipe import Recipe
+from ..core.stats import Stats
+from .repeat import RepeatNode
 
 log = logging.getLogger("streamshards")
+
+
+@dataclass(frozen=True, repr=False)
+class CutEpochs(Operation):
+    """`following` is the stage that it feeds."""
+
+    name = "epoch_samples"
+    samples: int
+    following: Operation | None
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return EpochNode(RepeatNode(upstream, None), self.samples)
+
+    @property
+    def takes_rows(self) -> bool:
+        return self.following is not None and self.following.takes_rows
+
+
+def with_epochs_cut(stages: list[Operation], recipe: Recipe, samples: int) -> list[Operation]:
+    """Epochs are cut before the first stage that holds items, so that none is held across them."""
+    for stage in Recipe(recipe.origin).all_stages():
+        if stage.holds_items:
+            raise ConfigError(
+                f"epoch_samples counts samples, so {stage.name} after the mix, not in its parts"
+            )
+    before = list(itertools.takewhile(lambda stage: not stage.holds_items, stages))
+    after = stages[len(before) :]
+    for stage in after:
+        if stage.sets_length:
+            raise ConfigError(f"with epoch_samples, put {stage.name}() before {after[0].name}()")
+    return [*before, CutEpochs(samples, next(iter(after), None)), *after]
 
 
 class EpochNode(Wrapper):
@@ -71,6 +108,9 @@ class EpochNode(Wrapper):
             close_epoch(out)
             yield out
             out = []
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return self.upstream.fetch(replace(context, epoch=0), addresses)
 
     def length(self, context: StreamContext) -> float:
         return _share(self._samples, context)

@@ -5,21 +5,38 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from ..core.address import Address
 from ..core.item import Item
 from ..core.node import (
     Chunks,
     Node,
     StreamContext,
     chunked,
+    fetch_by_group,
     fixed_layout,
     inner_state,
     opened,
     unknown_length,
 )
 from ..core.position import FINISHED, NestedPosition, Position, State, StoredPosition
+from ..core.recipe import Origin, Reading, Recipe
 from ..core.seeds import stable_hash, uniform
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Mix(Origin):
+    branches: tuple[Recipe, ...]
+    weights: tuple[float, ...]
+    stop: str
+
+    def __repr__(self) -> str:
+        return f"mix({list(self.branches)}, weights={list(self.weights)}, stop={self.stop!r})"
+
+    def node(self, reading: Reading) -> Node:
+        return MixNode(reading.branches, self.weights, self.stop == "first")
 
 
 class MixNode(Node):
@@ -52,6 +69,7 @@ class MixNode(Node):
                     break
                 # A dropped sample uses up no draw, so the weights hold for what is delivered.
                 draws += item.value is not None
+                item.address = index, item.address
                 if item.position is not None:
                     positions[index] = item.position
                     item.position = NestedPosition({"draws": draws}, tuple(positions))
@@ -60,6 +78,11 @@ class MixNode(Node):
                 return
             alive.remove(index)
             positions[index] = StoredPosition(FINISHED)
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return fetch_by_group(
+            addresses, lambda n, inner: self._parts[n].fetch(context.below("part", n), inner)
+        )
 
     def length(self, context: StreamContext) -> float:
         lengths = [part.length(context.below("part", n)) for n, part in enumerate(self._parts)]

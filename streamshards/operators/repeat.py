@@ -3,17 +3,37 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..core.node import Chunks, Node, StreamContext, Wrapper, inner_state, opened
+from ..core.address import Address
+from ..core.errors import check_int
+from ..core.item import Item
+from ..core.node import Chunks, Node, StreamContext, Wrapper, fetch_by_group, inner_state, opened
+from ..core.operation import Operation
 from ..core.position import FINISHED, NestedPosition, State
+from ..core.stats import Stats
 
 # A rank with very little data can come up empty in one round and not in the next.
 _EMPTY_ROUNDS = 16
 
 
+@dataclass(frozen=True, repr=False)
+class Repeat(Operation):
+    name = "repeat"
+    sets_length = True
+    epochs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None:
+            check_int("epochs", self.epochs)
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return RepeatNode(upstream, self.epochs)
+
+
 class RepeatNode(Wrapper):
-    """`ahead` holds the states of later rounds that other ranks had begun before a resize."""
+    """`ahead` holds the states of later rounds that other ranks had begun before a rescale."""
 
     def __init__(self, upstream: Node, rounds: int | None) -> None:
         super().__init__(upstream)
@@ -33,12 +53,17 @@ class RepeatNode(Wrapper):
                 for chunk in chunks:
                     for item in chunk:
                         if item.value is not None:
-                            empty = 0
+                            empty, item.address = 0, (number, item.address)
                         if item.position is not None:
                             item.position = NestedPosition(fields, (item.position,))
                     yield chunk
             if empty >= _EMPTY_ROUNDS and self._rounds is None:
                 return
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return fetch_by_group(
+            addresses, lambda n, inner: self.upstream.fetch(context.below("round", n), inner)
+        )
 
     def length(self, context: StreamContext) -> float:
         if self._rounds is None:

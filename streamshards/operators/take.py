@@ -2,10 +2,27 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from ..core.errors import check_int
 from ..core.node import Chunks, Node, StreamContext, Wrapper, fixed_layout, inner_state, opened
+from ..core.operation import Operation
 from ..core.position import NestedPosition, State
+from ..core.stats import Stats
+
+
+@dataclass(frozen=True, repr=False)
+class Take(Operation):
+    name = "take"
+    sets_length = True
+    n: int
+
+    def __post_init__(self) -> None:
+        check_int("n", self.n, 0)
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return TakeNode(upstream, self.n)
 
 
 class TakeNode(Wrapper):

@@ -1,20 +1,19 @@
 """One pass as the consumer sees it: errors judged, the position kept, ranks kept even."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import torch
 
 from ..core.concurrency import Cancelled
 from ..core.errors import ShardError, Skip, StreamShardsError
-from ..core.item import Item
 from ..distributed.step_sync import StepSync
-from .policy import Policy
+from .engine import Engine
+from .fillers import fillers, mark_valid
+from .policy import log_total
 from .prefetch import Prefetch
 from .state import Progress
-from .stats import Stats
 
 
 @dataclass
@@ -26,135 +25,155 @@ class Shard:
     skipped: list[Skip] = field(default_factory=list)
 
 
-class Feed:
-    """Items one by one. Under `epoch_samples` it outlives its pass, and serves the next."""
+class EpochRun:
+    """Making one cancels the last. It keeps `progress` at what has been delivered."""
 
-    def __init__(self, prefetch: Prefetch) -> None:
-        self.prefetch = prefetch
-        self.pending: list[Item] = []  # reversed, so that a delivered item is let go
+    def __init__(self, engine: Engine, progress: Progress) -> None:
+        self._engine, self._progress = engine, progress
+        self._stream, engine.kept_stream = engine.kept_stream, None
+        self._filler_stream: Prefetch | None = None
+        self._sync: StepSync | None = None
+        self._seen, self._skipped, self._steps = progress.seen, progress.skipped, 0
+        self._at_boundary = self._cancelled = False
+        engine.cancel()
+        self._withdraw = engine.running.register(self._cancel)
 
-    def refill(self) -> bool:
-        chunk = self.prefetch.next_chunk()
-        self.pending = chunk[::-1] if chunk else []
-        return bool(chunk)
+    def values(self) -> Generator[Any, None, None]:
+        engine, resumed = self._engine, self._progress.restored
+        with self._running():
+            if engine.pads and engine.ranks.world_size > 1:
+                self._sync = self._sync_steps()
+            values = self._up_to_boundary(self._open(pad=engine.pads))
+            yield from self._evened(values) if engine.pads else values
+            if self._skipped and not self._steps and not resumed:
+                raise engine.policy.nothing_left(self._skipped)
+            if engine.options.epoch_samples:
+                engine.kept_stream, self._stream = self._stream, None
 
-    def close(self) -> None:
-        self.prefetch.close()
-        self.pending = []
+    def by_shard(self, urls: Iterable[str]) -> Generator[tuple[Shard, Iterator[Any]], None, None]:
+        with self._running():
+            stream = self._open(by_shard=True)
+            for shard in map(Shard, urls):
+                self._at_boundary = False
+                # Closed before the next, so that it can never give another shard's batches.
+                with contextlib.closing(self._up_to_boundary(stream, shard)) as batches:
+                    yield shard, batches
+                for _ in self._up_to_boundary(stream):  # what the consumer left of the shard
+                    pass
+                if not self._at_boundary:
+                    break
 
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        self._check_not_cancelled()
+        self._progress.restored = False
+        self._engine.stats.time_pass(running=True)
+        try:
+            yield
+            self._check_not_cancelled()
+        finally:
+            log_total(self._skipped, self._seen)
+            if not self._cancelled:
+                self._withdraw()
+                self._stop()
 
-class Delivery:
-    def __init__(self, progress: Progress, policy: Policy, stats: Stats) -> None:
-        self.progress, self._policy, self._stats = progress, policy, stats
-        self.seen, self.skipped = progress.seen, progress.skipped
-        self.steps = 0
-        self.at_boundary = self.cancelled = False
+    def _open(self, pad: bool = False, by_shard: bool = False) -> Prefetch:
+        engine, progress = self._engine, self._progress
+        if self._stream is None:
+            engine.pool.prepare(engine.recipe.targets)
+            context = replace(engine.context(progress.epoch), pad=pad, by_shard=by_shard)
+            self._stream = engine.open_stream(context, progress.position.dump())
+        return self._stream
 
-    def values(self, feed: Feed, shard: Shard | None = None) -> Generator[Any, None, None]:
-        """Up to the next boundary, or the end."""
-        progress, stats = self.progress, self._stats
-        self.at_boundary = broken = False
-        while not self.at_boundary and (feed.pending or self._refill(feed)):
-            item = feed.pending.pop()
-            self.seen += item.count
+    def _up_to_boundary(
+        self, stream: Prefetch, shard: Shard | None = None
+    ) -> Generator[Any, None, None]:
+        progress, stats, broken = self._progress, self._engine.stats, False
+        while not self._at_boundary and (stream.pending or self._refill(stream)):
+            item = stream.pending.pop()
+            self._seen += item.count
             if item.error:
-                self.skipped += 1
-                record = self._policy.skip(item.error, self.skipped, self.seen)
+                self._skipped += 1
+                record = self._engine.policy.skip(item.error, self._skipped, self._seen)
                 broken |= isinstance(item.error, ShardError)
                 if shard:
                     shard.skipped.append(record)
             if item.position is not None:
                 progress.position = item.position
-                progress.seen, progress.skipped = self.seen, self.skipped
+                progress.seen, progress.skipped = self._seen, self._skipped
             if item.value is not None:
-                self.steps += 1
+                self._steps += 1
                 stats.steps += 1
                 stats.delivered += item.count
                 value, item.value = item.value, None
                 yield value
                 del value
             elif item.boundary:
-                self.at_boundary = True
+                self._at_boundary = True
             elif not item.error:
                 stats.filtered += item.count
         if shard:
-            shard.complete = self.at_boundary and not broken
+            shard.complete = self._at_boundary and not broken
 
-    def pass_over(self, feed: Feed) -> None:
-        """Drops what the consumer left of a shard."""
-        for _ in self.values(feed):
-            pass
-
-    def _refill(self, feed: Feed) -> bool:
+    def _refill(self, stream: Prefetch) -> bool:
+        self._check_not_cancelled()
+        self._progress.position.settle()
         try:
-            if not self.cancelled:
-                self.progress.position.settle()
-                return feed.refill()
+            return stream.refill()
         except Cancelled:
-            pass
-        raise cancelled()
+            raise _cancelled() from None
 
-    def evened(
-        self,
-        values: Iterator[Any],
-        agreement: StepSync | None,
-        open_fillers: Callable[[bool], Feed],
-    ) -> Generator[Any, None, None]:
+    def _evened(self, values: Iterator[Any]) -> Generator[Any, None, None]:
         """The values, then repeats for as long as any rank has data."""
-        last = None
+        sync, stats, last = self._sync, self._engine.stats, None
         for value in values:
-            if agreement:
-                agreement.has_data_for(self.steps)
-            if isinstance(value, dict):
-                value.setdefault("__valid__", True)
-                last = copy.copy(value)
+            if sync:
+                sync.has_data_for(self._steps)
+            mark_valid(value)
+            last = copy.copy(value) if isinstance(value, dict) else last
             yield value
-        fillers = _fillers(open_fillers, last, self.progress.padded)
-        try:
-            while agreement and agreement.anyone_has_data_for(self.steps + 1):
-                filler = next(fillers)
-                self.steps += 1
-                self.progress.padded += 1
-                self._stats.steps += 1
-                self._stats.padded_steps += 1
+        with contextlib.closing(fillers(self._open_again, last, self._progress.padded)) as repeats:
+            while sync and sync.anyone_has_data_for(self._steps + 1):
+                filler = next(repeats)
+                self._steps += 1
+                self._progress.padded += 1
+                stats.steps += 1
+                stats.padded_steps += 1
                 yield filler
-                if self.cancelled:
-                    raise cancelled()
-        finally:
-            fillers.close()
+                self._check_not_cancelled()
+
+    def _open_again(self, own: bool) -> Prefetch:
+        context = self._engine.context(self._progress.epoch)
+        context = replace(context, pad=True, filler=True, skipping=True)
+        context = context if own else replace(context, rank=0, world_size=1)
+        self._filler_stream = self._engine.open_stream(context, None)
+        return self._filler_stream
+
+    def _sync_steps(self) -> StepSync:
+        engine = self._engine
+        chain = ".".join(stage.name for stage in engine.recipe.all_stages())
+        sizes = [origin.size_on_all_ranks() or "" for origin in engine.recipe.all_origins()]
+        split = f"seed {engine.options.seed}, epoch {self._progress.epoch} and {', '.join(sizes)}"
+        return StepSync.of_group(
+            engine.ranks.group, chain, split if all(sizes) else "its own split"
+        )
+
+    def _check_not_cancelled(self) -> None:
+        if self._cancelled:
+            raise _cancelled()
+
+    def _cancel(self) -> None:
+        self._cancelled = True
+        self._stop()
+
+    def _stop(self) -> None:
+        self._engine.stats.time_pass(running=False)
+        if self._sync:
+            self._sync.leave()
+        for stream in (self._filler_stream, self._stream):
+            if stream:
+                stream.close()
 
 
-def cancelled() -> StreamShardsError:
+def _cancelled() -> StreamShardsError:
     return StreamShardsError("this pass was cancelled by a newer iter(), a restore or close()")
-
-
-def _fillers(
-    open_fillers: Callable[[bool], Feed], last: dict[str, Any] | None, given: int
-) -> Generator[Any, None, None]:
-    """The rank's own data again, else anyone's, else its last batch. Resumes after `given`."""
-    for own in (True, False):
-        found = True
-        while found:
-            found, feed = False, open_fillers(own)
-            try:
-                while feed.refill():
-                    for item in reversed(feed.pending):
-                        if item.position is not None:
-                            item.position.settle()
-                        if item.value is not None:
-                            found, given = True, given - 1
-                            if given < 0:
-                                yield _invalid(item.value)
-            finally:
-                feed.close()
-    if last is None:
-        raise StreamShardsError('this rank has no sample to pad with; give it data, or even="off"')
-    while True:
-        yield _invalid(copy.deepcopy(last))
-
-
-def _invalid(value: Any) -> Any:
-    if isinstance(value, dict):
-        flags = value.get("__valid__")
-        value["__valid__"] = torch.zeros_like(flags) if isinstance(flags, torch.Tensor) else False
-    return value

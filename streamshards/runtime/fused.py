@@ -9,10 +9,10 @@ from typing import TypeAlias
 import torch
 
 from ..core.item import Chunk
+from ..core.stats import StageStats
 from ..core.transform import StageContext, Transform
 from ..transforms.image.decode import DecodeImage
-from ..transforms.stacking import Collate
-from .stats import StageStats
+from ..transforms.stacking import Stack
 
 Timings: TypeAlias = list[tuple[int, float]]  # items and seconds, for each stage
 
@@ -34,12 +34,16 @@ class FusedStages:
     @property
     def only_stacks(self) -> bool:
         return not self.runs_user_code and all(
-            isinstance(stage, Collate) or stage.target for stage, _, _ in self.stages
+            isinstance(stage, Stack) or stage.target for stage, _, _ in self.stages
         )
 
     @property
     def decodes_on_device(self) -> bool:
         return self.on_device and isinstance(self.stages[0][0], DecodeImage)
+
+    @functools.cached_property
+    def items_at_once(self) -> int:
+        return max(stage.items_at_once for stage, _, _ in self.stages)
 
     @functools.cached_property
     def _rows_from(self) -> int:

@@ -6,7 +6,7 @@ from collections import deque
 
 from ..core.errors import DataError, SampleError, ShardError, Skip, StreamShardsError
 from ..core.masking import printable
-from .stats import Stats
+from ..core.stats import Stats
 
 log = logging.getLogger("streamshards")
 MODES = {"raise": (), "skip": (SampleError,), "skip-shards": (SampleError, ShardError)}

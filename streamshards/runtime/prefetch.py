@@ -12,7 +12,7 @@ from ..core.concurrency import Background, CancelScope
 from ..core.item import Chunk
 from ..core.node import Node, StreamContext, opened
 from ..core.position import State
-from .stats import Stats
+from ..core.stats import Stats
 from .threads import keep_torch_to_this_thread
 
 _running: weakref.WeakSet["Prefetch"] = weakref.WeakSet()
@@ -40,6 +40,7 @@ class Prefetch:
     ) -> None:
         self._scope, self._copies, self._stats = CancelScope(), copies, stats
         self._owner = os.getpid()
+        self.pending: Chunk = []  # reversed, so that a delivered item is let go
 
         def produce(scope: CancelScope) -> Generator[tuple[Chunk, Any], None, None]:
             if depth:
@@ -61,17 +62,20 @@ class Prefetch:
         )
         _running.add(self)
 
-    def next_chunk(self) -> Chunk | None:
+    def refill(self) -> bool:
+        """Waits for the next chunk, and puts it in `pending`. False at the end."""
         start = time.perf_counter()
-        chunk, ready = next(self._chunks, (None, None))
+        chunk, ready = next(self._chunks, ([], None))
         self._stats.consumer_wait += time.perf_counter() - start
-        if chunk and ready is not None:
+        if ready is not None:
             self._copies.hand_over([item.value for item in chunk], ready)
-        return chunk
+        self.pending = chunk[::-1]
+        return bool(chunk)
 
     def close(self) -> None:
         if os.getpid() == self._owner:  # a forked child must not stop its parent's commands
             self._scope.cancel()
             if not getattr(self._chunks, "gi_running", False):
                 self._chunks.close()
+            self.pending = []
             _running.discard(self)

@@ -1,4 +1,4 @@
-"""Child processes that run segments.
+"""Child processes that run fused stages.
 
 Each child has two slots, so that it has a chunk to go on with while the parent collects the other.
 """
@@ -32,8 +32,8 @@ SLOTS_A_CHILD = 2
 class Children:
     """Forked, so that any function runs, lambdas too, and nothing is imported again."""
 
-    def __init__(self, count: int, segments: list[FusedStages]) -> None:
-        self._segments = segments
+    def __init__(self, count: int, all_fused: list[FusedStages]) -> None:
+        self._all_fused = all_fused
         self._free: queue.SimpleQueue[tuple[Mailbox, Any]] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
         self._processes: list[Any] = []
@@ -42,7 +42,7 @@ class Children:
         for _ in range(count):
             ours, theirs = zip(*(self._slot() for _ in range(SLOTS_A_CHILD)))
             process = multiprocessing.get_context("fork").Process(
-                target=_serve, args=(theirs, segments, os.getpid()), daemon=True
+                target=_serve, args=(theirs, all_fused, os.getpid()), daemon=True
             )
             process.start()
             self._processes.append(process)
@@ -68,13 +68,14 @@ class Children:
     def all_alive(self) -> bool:
         return all(process.is_alive() for process in self._processes)
 
-    def run(self, segment: FusedStages, chunk: Chunk) -> Timings:
+    def run(self, fused: FusedStages, chunk: Chunk) -> Timings:
         live = [item for item in chunk if item.value is not None]
         if not live:
             return []
-        index = next(n for n, each in enumerate(self._segments) if each is segment)
+        index = next(n for n, each in enumerate(self._all_fused) if each is fused)
         request = [
-            (uncopied(item.value), item.url, item.key, item.salt, item.line) for item in live
+            (uncopied(item.value), item.url, item.key, item.salt, item.line, item.count)
+            for item in live
         ]
         mailbox, process = slot = self._free.get()
         try:
@@ -93,7 +94,7 @@ class Children:
             raise DataError(
                 live[0].url,
                 live[0].key,
-                segment.stages[0][0].name,
+                fused.stages[0][0].name,
                 f"a child process {how}",
                 remedy,
             ) from None
@@ -125,7 +126,7 @@ class Children:
             self._free.put(slot)
 
 
-def _serve(mailboxes: list[Mailbox], segments: list[FusedStages], parent: int) -> None:
+def _serve(mailboxes: list[Mailbox], all_fused: list[FusedStages], parent: int) -> None:
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -139,17 +140,17 @@ def _serve(mailboxes: list[Mailbox], segments: list[FusedStages], parent: int) -
         # Other children hold the parent's sockets too, so its death may close none of them.
         while os.getppid() == parent:
             for descriptor, _ in poller.poll(1000):
-                _answer(by_descriptor[descriptor], segments)
+                _answer(by_descriptor[descriptor], all_fused)
 
 
-def _answer(mailbox: Mailbox, segments: list[FusedStages]) -> None:
+def _answer(mailbox: Mailbox, all_fused: list[FusedStages]) -> None:
     index, request = mailbox.receive()
     chunk = []
-    for value, url, key, salt, line in request:
+    for value, url, key, salt, line, count in request:
         chunk.append(item := Item(value, url, key, salt, None))
-        item.line = line
-    timings = segments[index].run(chunk, seed_globals=True)
-    if segments[index].feeds_stacking:
+        item.line, item.count = line, count
+    timings = all_fused[index].run(chunk, seed_globals=True)
+    if all_fused[index].feeds_stacking:
         live = [item for item in chunk if item.value is not None]
         for item, value in zip(live, with_rows([item.value for item in live])):
             item.value = value

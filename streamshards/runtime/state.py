@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.errors import StateError
-from ..core.node import Node, StreamContext
+from ..core.node import Node, StreamContext, difference
 from ..core.position import FINISHED, Position, StoredPosition
 from ..core.seeds import stable_hash
 
@@ -16,7 +16,7 @@ _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts"
 
 @dataclass
 class Progress:
-    """What has been delivered of an epoch. `deal` names the resize that it descends from."""
+    """What has been delivered of an epoch. `deal` names the rescale that it descends from."""
 
     epoch: int
     position: Position = field(default=StoredPosition(None))
@@ -65,7 +65,7 @@ def load_state(saved: Any, node: Node, context: StreamContext) -> Progress:
     states = _by_rank(states, size)
     if size == context.world_size:
         return _same_layout(states[context.rank])
-    return _resized(states, node, context)
+    return _rescaled(states, node, context)
 
 
 def _check(state: Any, seed: int, recipe: Any) -> None:
@@ -83,7 +83,7 @@ def _check(state: Any, seed: int, recipe: Any) -> None:
     if state["recipe"] != recipe:
         raise StateError(
             "the shard list or other source, or the stages that set the order, changed since the "
-            f"state was saved: it has {state['recipe']}, the loader {recipe}"
+            f"state was saved: {difference(state['recipe'], recipe)}"
         )
 
 
@@ -106,7 +106,7 @@ def _same_layout(state: Any) -> Progress:
     return Progress(state["epoch"], position, seen, skipped, padded, state["deal"], restored=True)
 
 
-def _resized(states: list[Any], node: Node, context: StreamContext) -> Progress:
+def _rescaled(states: list[Any], node: Node, context: StreamContext) -> Progress:
     epoch = min(state["epoch"] for state in states)
     current = [state for state in states if state["epoch"] == epoch]
     # With even="off" some ranks may have finished the epoch, but none may be into the next.

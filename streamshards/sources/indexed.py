@@ -3,13 +3,22 @@
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+from ..core.address import Address
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout
 from ..core.position import FINISHED, State, StoredPosition
 from ..core.seeds import permuted, stable_hash
-from .map_style import Indexed
+
+
+class Indexed(Protocol):
+    def __len__(self) -> int: ...
+
+    def item(self, index: int, seed: int, epoch: int) -> Item:
+        """Quick: whatever is slow is left to a stage, which runs in the pool."""
+
+    def fingerprint(self) -> str: ...
 
 
 class IndexedNode(Node):
@@ -28,9 +37,17 @@ class IndexedNode(Node):
             index = permuted(place_of(index), size, seed) if self._shuffle else place_of(index)
             made = self._source.item(index, context.seed, epoch)
             made.salt, made.position = salt, StoredPosition({"done": step, "resized": resized})
+            made.address = index
             return made
 
         yield from chunked(map(item, itertools.count(done + 1), self._mine(left, context)[done:]))
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        len(self._source)  # a manifest is indexed by this
+        items = [self._source.item(index, context.seed, context.user_epoch) for index in addresses]
+        for item in items:
+            item.salt = context.salt
+        return items
 
     def _mine(self, size: int, context: StreamContext) -> range:
         if self._presplit:

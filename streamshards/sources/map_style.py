@@ -1,17 +1,19 @@
-"""Sources whose items can be had by number, and the map-style dataset among them."""
+"""A map-style dataset as a source."""
 
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+import threading
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from ..core.errors import BadData
 from ..core.item import Item
-
-
-class Indexed(Protocol):
-    def __len__(self) -> int: ...
-
-    def item(self, index: int, seed: int, epoch: int) -> Item:
-        """Quick: whatever is slow is left to a stage, which runs in the pool."""
-
-    def fingerprint(self) -> str: ...
+from ..core.node import Node
+from ..core.operation import Operation
+from ..core.recipe import Origin, Reading
+from ..core.transform import StageContext, Transform
+from .indexed import IndexedNode
+from .python_objects import announce, as_sample
+from .sampler import SampledNode
 
 
 class Request(NamedTuple):
@@ -22,14 +24,26 @@ class Request(NamedTuple):
     epoch: int
 
 
-class MapStyle:
+class MapStyle(Origin):
     def __init__(self, dataset: Any, sampler: Any, presplit: bool) -> None:
         self.dataset, self.sampler, self.presplit = dataset, sampler, presplit
+        self.owns_order = sampler is not None
         self.name = f"<{type(dataset).__name__}>"
 
     def __repr__(self) -> str:
         sampler = "" if self.sampler is None else f", sampler=<{type(self.sampler).__name__}>"
         return f"samples({self.name}{sampler})"
+
+    def node(self, reading: Reading) -> Node:
+        if self.sampler is not None:
+            return SampledNode(self, self.sampler)
+        return IndexedNode(self, bool(reading.buffer), self.presplit)
+
+    def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
+        return [FetchItem(self.dataset), *stages]
+
+    def cache_identity(self) -> str:
+        return self.fingerprint()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -42,16 +56,25 @@ class MapStyle:
         return f"{self.name} of {len(self) if hasattr(self.dataset, '__len__') else 'unknown'}"
 
 
-def announce(target: Any, seed: int, epoch: int) -> None:
-    for method, value in (("set_seed", seed), ("set_epoch", epoch)):
-        if callable(getattr(target, method, None)):
-            getattr(target, method)(value)
+@dataclass(frozen=True, repr=False)
+class FetchItem(Transform):
+    """Runs in the pool like any stage."""
 
+    name = "fetch"
+    dataset: Any = dataclasses.field(repr=False)
+    _announced: list[tuple[int, int]] = dataclasses.field(default_factory=list, repr=False)
+    _lock: threading.Lock = dataclasses.field(default_factory=threading.Lock, repr=False)
 
-def as_sample(value: Any, item: Item) -> Any:
-    """Copies a dict, since stages change samples in place. It and its item share an identity."""
-    if not isinstance(value, dict):
-        return value
-    sample = {"__key__": item.key, "__url__": item.url, **value}
-    item.key, item.url = str(sample["__key__"]), str(sample["__url__"])
-    return sample
+    @property
+    def runs_user_code(self) -> bool:
+        return True
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        index, seed, epoch = value
+        with self._lock:
+            if self._announced != [(seed, epoch)]:
+                announce(self.dataset, seed, epoch)
+                self._announced[:] = [(seed, epoch)]
+        if (fetched := self.dataset[index]) is None:
+            raise BadData("the dataset gave None")
+        return as_sample(fetched, item)

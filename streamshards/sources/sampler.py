@@ -7,20 +7,25 @@ from typing import Any
 
 import torch
 
+from ..core.address import Address
 from ..core.errors import StateError
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout, unknown_length
 from ..core.position import State, StoredPosition
 from ..core.seeds import stable_hash
-from .map_style import MapStyle, announce
+from .indexed import Indexed
+from .python_objects import announce, pick_steps
 
 
 class SampledNode(Node):
-    def __init__(self, source: MapStyle) -> None:
-        self._source = source
+    def __init__(self, source: Indexed, sampler: Any) -> None:
+        self._source, self._order = source, sampler
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         yield from chunked(self._items(context, state or {"done": 0, "digest": 0}))
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return pick_steps(self._items(context, {"done": 0, "digest": 0}), addresses)
 
     def _items(self, context: StreamContext, state: dict[str, int]) -> Iterator[Item]:
         salt, epoch, digest, step = context.salt, context.user_epoch, 0, 0
@@ -35,6 +40,7 @@ class SampledNode(Node):
                 break
             if step > state["done"]:
                 item.salt, item.position = salt, StoredPosition({"done": step, "digest": digest})
+                item.address = step
                 yield item
         if step < state["done"]:
             raise StateError(
@@ -44,7 +50,7 @@ class SampledNode(Node):
 
     def _sampler(self, context: StreamContext) -> Any:
         """torch's samplers are seeded on a copy, so that an epoch can be replayed."""
-        sampler = self._source.sampler
+        sampler = self._order
         announce(sampler, context.seed, context.user_epoch)
         if isinstance(sampler, torch.utils.data.DistributedSampler):
             sampler = copy.copy(sampler)
@@ -57,9 +63,9 @@ class SampledNode(Node):
         return sampler
 
     def length(self, context: StreamContext) -> float:
-        if not isinstance(self._source.sampler, Sized):
+        if not isinstance(self._order, Sized):
             raise unknown_length("the sampler has no len()")
-        return len(self._source.sampler)
+        return len(self._order)
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
         raise fixed_layout("a sampler owns the split, so it")
@@ -67,5 +73,5 @@ class SampledNode(Node):
     def signature(self) -> Any:
         return {
             "source": self._source.fingerprint(),
-            "sampler": type(self._source.sampler).__name__,
+            "sampler": type(self._order).__name__,
         }

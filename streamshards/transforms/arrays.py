@@ -24,6 +24,7 @@ _NPY, _ZIP, _OLD_TORCH = b"\x93NUMPY", b"PK\x03\x04", b"\x80\x02\x8a\nl\xfc\x9cF
 @dataclass(frozen=True, repr=False)
 class DecodeArrays(Transform):
     name = "decode_arrays"
+    needs_samples = True
     fields: tuple[str, ...] = ()
     entry: str | None = None
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)

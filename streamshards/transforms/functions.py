@@ -1,13 +1,16 @@
 """The user's own functions as stages."""
 
-from collections.abc import Callable
+import copy
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import ConfigError, check_callable
-from ..core.item import Item
+from ..core.errors import ConfigError, check_callable, check_int
+from ..core.global_generators import seed_globals
+from ..core.item import Chunk, Item
 from ..core.transform import StageContext, Transform
 
 
@@ -35,9 +38,10 @@ class Map(_UserStage):
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         if self.rng:
-            result = self.fn(value, np.random.default_rng(context.seed(item)))
-        else:
-            result = self.fn(value)
+            return self._checked(self.fn(value, np.random.default_rng(context.seed(item))))
+        return self._checked(self.fn(value))
+
+    def _checked(self, result: Any) -> Any:
         if result is None and not self.may_drop:
             raise ConfigError("the function returned None, but may_drop=False")
         return result
@@ -52,6 +56,79 @@ class Map(_UserStage):
 
     def makes(self) -> None:
         return None
+
+
+@dataclass(frozen=True, repr=False)
+class MapChunks(Map):
+    chunk: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("chunk", self.chunk)
+
+    @property
+    def items_at_once(self) -> int:
+        return self.chunk
+
+    def run(self, items: Chunk, context: StageContext) -> None:
+        for start in range(0, len(items), self.chunk):
+            self._run_together(items[start : start + self.chunk], context)
+
+    def _run_together(self, items: Chunk, context: StageContext) -> None:
+        """After a failure each half is tried again, until the samples at fault stand alone."""
+        try:
+            results = self._call(items, context)
+        except Exception as error:
+            if len(items) == 1 or isinstance(error, ConfigError):
+                for item in items:
+                    self.blame(item, error, context)
+            else:
+                self._run_together(items[: len(items) // 2], context)
+                self._run_together(items[len(items) // 2 :], context)
+        else:
+            for item, result in zip(items, results):
+                item.value = result
+
+    def _call(self, items: Chunk, context: StageContext) -> list[Any]:
+        if context.seed_globals:
+            seed_globals(context.seed(items[0]))
+        # Copies, so that a second try does not see what the first one changed.
+        values = [copy.copy(it.value) if isinstance(it.value, dict) else it.value for it in items]
+        if self.rng:
+            given = self.fn(values, [np.random.default_rng(context.seed(item)) for item in items])
+        else:
+            given = self.fn(values)
+        results = list(_iterable(given))
+        if len(results) != len(items):
+            raise ConfigError(f"the function was given {len(items)} and returned {len(results)}")
+        return list(map(self._checked, results))
+
+
+@dataclass(frozen=True, repr=False)
+class MapToList(Map):
+    """The first half of `flat_map`. Dicts inherit the key and the URL that they lack."""
+
+    name = "flat_map"
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        known = ("__key__", "__url__") if isinstance(value, dict) else ()
+        inherited = {field: value[field] for field in known if field in value}
+        given = super().apply(value, item, context)
+        # Copied as each is made, since a generator may yield one dict again with changes.
+        return [
+            inherited | each if type(each) is dict else each
+            for each in (() if given is None else _iterable(given))
+        ]
+
+    @property
+    def drops(self) -> bool:
+        return False
+
+
+def _iterable(given: Any) -> Iterable[Any]:
+    if isinstance(given, Mapping | str | bytes) or not isinstance(given, Iterable):
+        raise ConfigError(f"the function must return a list of items, not {reprlib.repr(given)}")
+    return given
 
 
 @dataclass(frozen=True, repr=False)

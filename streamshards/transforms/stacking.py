@@ -1,17 +1,17 @@
-"""The `batch` stage: its settings, and how a group of samples becomes one batch."""
+"""How a group of samples becomes one batch."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ..core.errors import BadData, ConfigError, check_callable, check_int
+from ..core.errors import BadData, ConfigError, check_callable
 from ..core.item import Item
-from ..core.operation import Operation
+from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .blocks import is_row, stack_rows, tensor_of
 from .containers import is_tensordict
@@ -20,39 +20,43 @@ from .text.tokenize import Tokenize
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
+class Group(NamedTuple):
+    """The first `valid` samples are real, and the rest repeats."""
+
+    samples: list[Any]
+    valid: int
+
+
+def check_collate(name: str, collate: Any, pad: tuple[str, ...]) -> None:
+    if collate is not None:
+        check_callable(name, collate)
+        if pad:
+            raise ConfigError(f"{name}= replaces the default, so it must do its own padding")
+
+
+def unpadded_tokens(recipe: Recipe) -> Tokenize | None:
+    """The stage that leaves its padding to the batch."""
+    before = itertools.takewhile(lambda stage: not stage.makes_batches, recipe.all_stages())
+    found = [stage for stage in before if isinstance(stage, Tokenize) and stage.pad == "longest"]
+    if len({(stage.side, stage.pad_id) for stage in found}) > 1:
+        raise ConfigError('tokenize(pad="longest") stages of one batch need one side and pad_id')
+    return found[0] if found else None
+
+
 @dataclass(frozen=True, repr=False)
-class Batch(Operation):
+class Stack(Transform):
     name = "batch"
-    size: int
-    drop_last: bool = False
-    collate: Callable[[list[Any]], Any] | None = None
-    pad: tuple[str, ...] = ()
-    cost: Callable[[Any], float] | None = None
-
-    def __post_init__(self) -> None:
-        check_int("size", self.size)
-        for name in ("collate", "cost"):
-            if getattr(self, name) is not None:
-                check_callable(name, getattr(self, name))
-        if self.collate and self.pad:
-            raise ConfigError("collate= replaces the default, so it must do its own padding")
-
-
-@dataclass(frozen=True, repr=False)
-class Collate(Transform):
-    """`tokens` is the stage before it that left its padding to the batch."""
-
-    name = "batch"
-    batch: Batch
+    collate: Callable[[list[Any]], Any] | None
+    pad: tuple[str, ...]
     tokens: Tokenize | None
 
     @property
     def runs_user_code(self) -> bool:
-        return self.batch.collate is not None
+        return self.collate is not None
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         samples, valid = value
-        batch = (self.batch.collate or self._collate)(samples)
+        batch = (self.collate or self._collate)(samples)
         if batch is None:
             raise BadData("collate returned None")
         holder = batch[0] if isinstance(batch, tuple) and batch else batch
@@ -78,15 +82,15 @@ class Collate(Transform):
     def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         fields = dict.fromkeys(itertools.chain.from_iterable(samples))
         batch: dict[str, Any] = {}
-        for field in (*fields, *(name for name in self.batch.pad if name not in fields)):
+        for field in (*fields, *(name for name in self.pad if name not in fields)):
             column = [sample.get(field) for sample in samples]
             is_tokens = self.tokens and field in self.tokens.makes()
-            if is_tokens or field in self.batch.pad:
+            if is_tokens or field in self.pad:
                 column = list(map(tensor_of, column))
             if self.tokens and is_tokens and all(map(_is_array, column)):
                 fill = self.tokens.pad_id if field == "input_ids" else 0
                 batch[field], _ = _pad(column, field, fill, self.tokens.side)
-            elif field in self.batch.pad:
+            elif field in self.pad:
                 batch[field], batch[f"{field}_mask"] = _pad(column, field, 0, "right")
             else:
                 batch[field] = column if field == "__key__" else _stack(column, repr(field))

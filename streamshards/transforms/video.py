@@ -21,6 +21,7 @@ _FRAMES_AT_ONCE = 8
 @dataclass(frozen=True, repr=False)
 class DecodeVideo(Transform):
     name = "decode_video"
+    needs_samples = True
     num_frames: int
     frame_interval: int = 1
     start_interval: int = 1

@@ -9,8 +9,8 @@ from typing import Any
 
 from ...core.errors import BadData
 from ...core.item import Item
+from ...core.limits import Limits
 from ...core.transform import StageContext, Transform
-from .manifests import Manifest
 
 
 class _Row(UserDict[str, Any]):
@@ -31,19 +31,20 @@ class DeferFiles(Transform):
     """Stands before the first filters, so that the files of rejected rows are never opened."""
 
     name = "rows"
-    manifest: Manifest
+    files: tuple[str, ...]
+    root: str | None
+    allow_outside: bool
+    limits: Limits
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        return _Row(
-            value, set(self.manifest.files), lambda column: self._column(value, column, item)
-        )
+        return _Row(value, set(self.files), lambda column: self._column(value, column, item))
 
     def files_read(self, item: Item) -> list[str]:
-        paths = (path for column in self.manifest.files for path in _listed(item.value.get(column)))
+        paths = (path for column in self.files for path in _listed(item.value.get(column)))
         return [self._locate(path, item) for path in paths if isinstance(path, str)]
 
     def settings(self) -> str:
-        return f"files{self.manifest.files} {self.manifest.root} {self.manifest.allow_outside}"
+        return f"files{self.files} {self.root} {self.allow_outside}"
 
     def _column(self, row: dict[str, Any], column: str, item: Item) -> Any:
         paths = _listed(row.get(column))
@@ -53,7 +54,7 @@ class DeferFiles(Transform):
         return contents if isinstance(row[column], list) else contents[0]
 
     def _root(self, item: Item) -> str:
-        return self.manifest.root or os.path.dirname(item.url) or "."
+        return self.root or os.path.dirname(item.url) or "."
 
     def _locate(self, path: str, item: Item) -> str:
         target = os.path.join(self._root(item), path)
@@ -63,12 +64,12 @@ class DeferFiles(Transform):
 
     def _read(self, path: str, item: Item) -> bytes:
         root, target = map(os.path.realpath, (self._root(item), self._locate(path, item)))
-        if not self.manifest.allow_outside and os.path.commonpath([root, target]) != root:
+        if not self.allow_outside and os.path.commonpath([root, target]) != root:
             raise BadData(f"{path!r} leads out of {root}; set root=, or pass allow_outside=True")
         details = os.stat(target)
         if not stat.S_ISREG(details.st_mode):
             raise BadData(f"{path!r} is not a regular file")
-        if details.st_size > (limits := self.manifest.limits).member_bytes:
+        if details.st_size > (limits := self.limits).member_bytes:
             raise BadData(limits.refusal("member_bytes", f"{path!r} has {details.st_size:,} bytes"))
         with open(target, "rb") as file:
             return file.read()

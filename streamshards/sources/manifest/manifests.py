@@ -11,9 +11,14 @@ from ...core.errors import BadData, ConfigError, bad_sample
 from ...core.item import Item
 from ...core.limits import Limits
 from ...core.masking import mask
+from ...core.node import Node
+from ...core.operation import Operation
+from ...core.recipe import Origin, Reading
 from ...core.seeds import stable_hash
 from ...io.listing import Spec, expand, natural_order
 from ...io.text import parse_json
+from ..indexed import IndexedNode
+from .files import DeferFiles, LoadFiles
 from .rows import Rows
 
 
@@ -30,7 +35,7 @@ def find_manifests(spec: Spec, limits: Limits) -> list[str]:
     return paths
 
 
-class Manifest:
+class Manifest(Origin):
     def __init__(
         self,
         paths: list[str],
@@ -59,6 +64,19 @@ class Manifest:
     def __repr__(self) -> str:
         more = f", ... {len(self.paths):,} in all" if len(self.paths) > 1 else ""
         return f"manifest({self.paths[0]!r}{more})"
+
+    def node(self, reading: Reading) -> Node:
+        return IndexedNode(self, bool(reading.buffer), presplit=False)
+
+    def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
+        if not self.files:
+            return stages
+        first = list(itertools.takewhile(lambda each: each.name in ("filter", "shuffle"), stages))
+        defer = DeferFiles(self.files, self.root, self.allow_outside, self.limits)
+        return [defer, *first, LoadFiles(self.files), *stages[len(first) :]]
+
+    def size_on_all_ranks(self) -> str:
+        return f"{len(self)} rows"
 
     def __len__(self) -> int:
         """Indexes the files, again if one was rewritten. Each pass starts with this."""

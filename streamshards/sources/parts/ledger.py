@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.position import State
-from ..tar.pairing import Cursor
+from .seeking import Cursor
 from .split import ShardSlice
 
 # Events are (kind, account, sample number, detail). The detail of a READ is the cursors of that

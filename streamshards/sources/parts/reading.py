@@ -1,4 +1,4 @@
-"""The node that reads a rank's shards."""
+"""The origin and the node that read a rank's parts of a source."""
 
 import contextlib
 import itertools
@@ -6,67 +6,93 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...core.errors import ConfigError
+from ...core.address import Address
+from ...core.errors import StateError
 from ...core.item import Item, boundary
 from ...core.masking import mask
-from ...core.members import Need
-from ...core.node import Chunks, Node, StreamContext, in_chunks, unknown_length
+from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
 from ...core.position import FINISHED, State
+from ...core.recipe import Origin, Reading
 from ...core.seeds import permuted, stable_hash
-from ..tar.shards import OpenShard, Shards
 from .ledger import fresh_state
+from .seeking import Entry, OpenPart, PartRequest, SeekingSource
 from .split import RankAssignment, ShardSlice, deal_again
 from .window import Opener, Window, item_of
 
 
-def whole_shards(shards: Shards, context: StreamContext) -> range:
-    return range(context.rank, len(shards.urls), context.world_size)
+class Parts(Origin):
+    def __init__(self, source: SeekingSource) -> None:
+        self._source, self.urls, self.limits = source, source.urls, source.limits
+
+    def __repr__(self) -> str:
+        return repr(self._source)
+
+    def node(self, reading: Reading) -> Node:
+        return PartsNode(self._source, reading)
+
+    def size_on_all_ranks(self) -> str:
+        # Not the URLs themselves, which may differ from machine to machine.
+        return f"{len(self.urls)} shards"
 
 
-class ShardNode(Node):
-    def __init__(self, shards: Shards, needs: tuple[Need, ...], buffer: int, lanes: int) -> None:
-        """A `buffer` of 0 keeps the order."""
-        self._shards, self._needs, self._buffer = shards, needs, buffer
-        self._lanes = max(1, min(lanes, buffer))
+class PartsNode(Node):
+    def __init__(self, source: SeekingSource, reading: Reading) -> None:
+        self._source, self._needs, self._buffer = source, reading.needs, reading.buffer
+        self._lanes = max(1, min(reading.open_parts, reading.buffer))
+        self._identity: dict[str, Any] | None = None  # as the latest pass found it
 
     def open(self, context: StreamContext, state: State) -> Chunks:
+        if not context.filler:
+            known, self._identity = self._identity, self._source.identity()
+            if state and known and known != self._identity:
+                raise StateError(f"the source has changed: {difference(known, self._identity)}")
         state = state or fresh_state()
         works: Iterator[ShardSlice]
         if context.by_shard:
-            works = map(ShardSlice, whole_shards(self._shards, context))
+            works = map(ShardSlice, context.whole_parts(len(self._source.urls)))
         else:
             begun = (ShardSlice.load(saved["work"]) for saved in state["open"])
             works = itertools.chain(begun, self._to_come(state, context))
 
-        def start(work: ShardSlice) -> OpenShard:
+        def start(work: ShardSlice) -> OpenPart:
             context.scope.check()
-            wanted = work.wanted()
-            return OpenShard(
-                self._shards, work.shard, work.cursor, wanted, self._needs, context.scope
+            request = PartRequest(
+                work.shard, work.cursor, work.wanted(), self._needs, context.scope
             )
+            return OpenPart(self._source, request, context.salt)
 
         with contextlib.closing(Opener(works, start)) as opener:
             if context.by_shard:
-                yield from in_chunks(_shard_by_shard(opener, context.salt))
+                yield from in_chunks(_part_by_part(opener))
                 return
             size, lanes = (1, 1) if context.filler else (max(1, self._buffer), self._lanes)
             seed = stable_hash(context.salt, "window", context.reader)
-            yield from in_chunks(iter(Window(opener, state, size, lanes, context.salt, seed)))
+            yield from in_chunks(iter(Window(opener, state, size, lanes, seed)))
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return fetch_by_group(addresses, lambda part, inner: self._fetch_in(part, inner, context))
+
+    def _fetch_in(self, number: int, places: list[Address], context: StreamContext) -> list[Item]:
+        """One reading for all, since a pipe or a compressed shard cannot be sought in."""
+        cursors = dict(places)
+        start = min(cursors.values())
+        request = PartRequest(number, start, cursors.__contains__, self._needs, context.scope)
+        found: dict[int, Item] = {}
+        with contextlib.closing(OpenPart(self._source, request, context.salt)) as part:
+            while len(found) < len(cursors):
+                context.scope.check()
+                if not isinstance(entry := part.next(), Entry):
+                    why = entry.reason if entry else "it has fewer samples than it had"
+                    raise StateError(
+                        f"the samples that were held cannot be read again from {mask(part.url)}: "
+                        f"{why}"
+                    ) from entry
+                found[entry.number] = item_of(entry, part, None)
+        return [found[sample] for sample in cursors]
 
     def length(self, context: StreamContext) -> float:
-        total = 0
-        for work in self._to_come(fresh_state(), context):
-            try:
-                count = self._shards.counts.of(work.shard)
-            except ConfigError as error:  # list(loader) asks too, and must not fail for it
-                raise unknown_length(str(error)) from None
-            if count is None:
-                raise unknown_length(
-                    f"{mask(self._shards.urls[work.shard])} has no count; pass counts= to "
-                    "ss.shards, or run `streamshards index`"
-                )
-            total += work.kept_before(count)
-        return total
+        works = self._to_come(fresh_state(), context)
+        return sum(work.kept_before(self._source.count_at(work.shard)) for work in works)
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
         def pieces() -> Iterator[Any]:
@@ -81,12 +107,13 @@ class ShardNode(Node):
         return fresh_state(deal_again(pieces(), context.rank, context.world_size))
 
     def signature(self) -> Any:
-        return {"shard list": self._shards.fingerprint, "shuffle": bool(self._buffer)}
+        self._identity = self._identity or self._source.identity()
+        return {**self._identity, "shuffle": bool(self._buffer)}
 
     def _to_come(self, state: dict[str, Any], context: StreamContext) -> Iterator[ShardSlice]:
         if state["plan"] is not None:
             return map(ShardSlice.load, state["plan"])
-        count, seed = len(self._shards.urls), stable_hash(context.salt, "shards")
+        count, seed = len(self._source.urls), stable_hash(context.salt, "shards")
 
         def piece(index: int) -> ShardSlice:
             return ShardSlice(permuted(index, count, seed) if self._buffer else index)
@@ -96,10 +123,10 @@ class ShardNode(Node):
         )
 
 
-def _shard_by_shard(opener: Opener, salt: int) -> Iterator[tuple[Item, int]]:
+def _part_by_part(opener: Opener) -> Iterator[tuple[Item, int]]:
     while opener.prepare(1):
-        _, shard = opener.take(ahead=1)
-        for entry in iter(shard.next, None):
-            yield item_of(entry, shard.url, salt, None), getattr(entry, "size", 0)
-        opener.release(shard)
+        _, part = opener.take(ahead=1)
+        for entry in iter(part.next, None):
+            yield item_of(entry, part, None), getattr(entry, "size", 0)
+        opener.release(part)
         yield boundary(None), 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tar.pairing import Cursor
+from .seeking import Cursor
 
 
 @dataclass(frozen=True)

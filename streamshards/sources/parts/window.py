@@ -11,34 +11,36 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from ...core.errors import ShardError, bad_sample, broken_shard
+from ...core.errors import ShardError, bad_sample, broken_shard, describe
 from ...core.item import Item
 from ...core.position import Position
 from ...core.seeds import uniforms
-from ..tar.pairing import Entry
-from ..tar.shards import OpenShard
 from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Ledger, LedgerPosition, ShardProgress
+from .seeking import Entry, OpenPart
 from .split import ShardSlice
 
 _AT_ONCE = -(1 << 62)
 
 
-def item_of(entry: Entry | ShardError, url: str, salt: int, position: Position | None) -> Item:
+def item_of(entry: Entry | ShardError, part: OpenPart, position: Position | None) -> Item:
     if not isinstance(entry, Entry):
-        return Item(None, url, None, salt, position).fail(entry)
-    item = Item(entry.sample, url, entry.key, salt, position)
-    return item.fail(bad_sample(url, entry.key, "read", entry.problem)) if entry.problem else item
+        return Item(None, part.url, None, part.salt, position).fail(entry)
+    address = part.number, (entry.number, entry.cursor)
+    item = Item(entry.sample, part.url, entry.key, part.salt, position, address)
+    if isinstance(problem := entry.problem, Exception):
+        return item.fail(bad_sample(part.url, entry.key, "read", describe(problem)), problem)
+    return item.fail(bad_sample(part.url, entry.key, "read", problem)) if problem else item
 
 
 class Opener:
     """Opens shards in turn, a few before they are needed, and closes whatever is left."""
 
     def __init__(
-        self, works: Iterator[ShardSlice], start: Callable[[ShardSlice], OpenShard]
+        self, works: Iterator[ShardSlice], start: Callable[[ShardSlice], OpenPart]
     ) -> None:
         self._works, self._start = works, start
-        self._ready: deque[tuple[ShardSlice, OpenShard]] = deque()
-        self._open: set[OpenShard] = set()
+        self._ready: deque[tuple[ShardSlice, OpenPart]] = deque()
+        self._open: set[OpenPart] = set()
 
     def prepare(self, count: int) -> bool:
         """Has up to `count` shards started. False if none is left."""
@@ -47,11 +49,11 @@ class Opener:
             self._open.add(shard)
         return bool(self._ready)
 
-    def take(self, ahead: int) -> tuple[ShardSlice, OpenShard]:
+    def take(self, ahead: int) -> tuple[ShardSlice, OpenPart]:
         self.prepare(ahead + 1)
         return self._ready.popleft()
 
-    def release(self, shard: OpenShard) -> None:
+    def release(self, shard: OpenPart) -> None:
         shard.close()
         self._open.discard(shard)
 
@@ -65,7 +67,7 @@ class _Lane:
 
     __slots__ = ("account", "head", "is_shared", "order", "shard")
 
-    def __init__(self, work: ShardSlice, shard: OpenShard, order: int) -> None:
+    def __init__(self, work: ShardSlice, shard: OpenPart, order: int) -> None:
         self.account, self.shard, self.order = ShardProgress(work), shard, order
         self.is_shared = bool(work.shares)
         self.head: Any = shard.next()
@@ -80,10 +82,10 @@ class _Lane:
 
 class Window:
     def __init__(
-        self, opener: Opener, state: dict[str, Any], size: int, lanes: int, salt: int, seed: int
+        self, opener: Opener, state: dict[str, Any], size: int, lanes: int, seed: int
     ) -> None:
         self._opener, self._state, self._size, self._width = opener, state, size, lanes
-        self._salt, self._seed = salt, seed
+        self._seed = seed
         self._ledger = Ledger(state)
         self._lanes: list[tuple[int, int, _Lane]] = []
         self._held: list[tuple[int, int, Entry, _Lane]] = []
@@ -94,7 +96,7 @@ class Window:
         for saved in self._state["open"]:
             self._reopen(saved)
         lanes, held, ledger, opener = self._lanes, self._held, self._ledger, self._opener
-        size, width, salt, record = self._size, self._width, self._salt, ledger.events.append
+        size, width, record = self._size, self._width, ledger.events.append
         step, clock = self._state["step"], self._state["clock"]
         draws, more = uniforms(self._seed, step), True
         while True:
@@ -110,7 +112,7 @@ class Window:
                     next(draws)
                     record((BROKE, lane.account, 0, clock))
                     opener.release(lane.shard)
-                    yield item_of(lane.head, lane.shard.url, salt, LedgerPosition(ledger, step)), 0
+                    yield item_of(lane.head, lane.shard, LedgerPosition(ledger, step)), 0
                     continue
                 clock = tick if tick > clock else clock
                 self._hold(lane, tick)
@@ -131,7 +133,7 @@ class Window:
             _, _, entry, lane = held.pop(index)
             step += 1
             record((RELEASED, lane.account, entry.number, clock))
-            yield item_of(entry, lane.shard.url, salt, LedgerPosition(ledger, step)), entry.size
+            yield item_of(entry, lane.shard, LedgerPosition(ledger, step)), entry.size
 
     def _begin(self) -> _Lane:
         self._opened += 1

@@ -1,33 +1,21 @@
 """Groups the members of a tar into samples, in whatever order they come.
 
 A *run* is a stretch of neighbouring members with one key. A sample's *number* is that of its
-first run, which does not depend on where reading started.
+first run, which does not depend on where reading started. A cursor is an offset before which no
+sample is left open.
 """
 
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, NamedTuple
 
 from ...core.members import Need
+from ..parts.seeking import Cursor, Entry
 from .names import split_name
 from .reader import TarReader
 
-# A byte offset before which no sample is left open, and the number of the run found there.
-Cursor: TypeAlias = tuple[int, int]
 _RUNS_TO_JUDGE = 8
-
-
-class Entry:
-    """A sample as it is gathered. `sample` is None if it is not wanted."""
-
-    __slots__ = ("cursor", "key", "met", "number", "problem", "sample", "size")
-    cursor: Cursor
-
-    def __init__(self, number: int, key: str, sample: dict[str, Any] | None) -> None:
-        self.number, self.key, self.sample = number, key, sample
-        self.problem: str | None = None
-        self.met = self.size = 0
 
 
 class Pairing:

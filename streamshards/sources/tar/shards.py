@@ -5,25 +5,26 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import Any
 
-from ...core.concurrency import CancelScope
-from ...core.errors import BadData, ConfigError, ShardError, broken_shard, describe
+from ...core.errors import BadData, ConfigError, broken_shard, describe
 from ...core.limits import Limits
 from ...core.masking import mask, without_credentials
 from ...core.members import Need
+from ...core.node import unknown_length
 from ...core.urls import ShardUrl, local_path
 from ...io.opening import Transport
 from ...io.shard_cache import CachingStream
 from ...io.streams import LocalStream, Stream
+from ..parts.seeking import Entries, PartRequest, SeekingSource
 from .counts import Counts
-from .pairing import Cursor, Entry, Pairing, find_last_runs
+from .pairing import Pairing, find_last_runs
 from .reader import TarReader
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Shards:
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Shards(SeekingSource):
     urls: list[ShardUrl]
     last_dot: bool
     require: tuple[Need, ...]
@@ -35,51 +36,56 @@ class Shards:
         more = f", ... {len(self.urls):,} in all" if len(self.urls) > 1 else ""
         return f"shards({mask(self.urls[0])!r}{more})"
 
+    def entries(self, request: PartRequest, cleanup: contextlib.ExitStack) -> Entries:
+        return cleanup.enter_context(contextlib.closing(_OpenShard(self, request))).entries()
+
+    def count_at(self, part: int) -> int:
+        try:
+            count = self.counts.of(part)
+        except ConfigError as error:  # list(loader) asks too, and must not fail for it
+            raise unknown_length(str(error)) from None
+        if count is None:
+            raise unknown_length(
+                f"{mask(self.urls[part])} has no count; pass counts= to ss.shards, or run "
+                "`streamshards index`"
+            )
+        return count
+
+    def identity(self) -> dict[str, Any]:
+        return {"shard list": self._listing}
+
     @functools.cached_property
-    def fingerprint(self) -> str:
+    def _listing(self) -> str:
         listing = without_credentials("\n".join(self.urls)) + f"\n{self.last_dot}"
         return hashlib.sha256(os.fsencode(listing)).hexdigest()[:16]
 
 
-class OpenShard:
-    """Starts fetching when made. `next()` gives an entry, None at the end, or the shard's error."""
+class _OpenShard:
+    """Starts fetching when made."""
 
-    def __init__(
-        self,
-        shards: Shards,
-        number: int,
-        cursor: Cursor,
-        wanted: Callable[[int], bool] | None,
-        needs: tuple[Need, ...],
-        scope: CancelScope,
-    ) -> None:
-        self.url = str(shards.urls[number])
-        self._shards, self._number, self._scope = shards, number, scope
+    def __init__(self, shards: Shards, request: PartRequest) -> None:
+        self.url = str(shards.urls[request.part])
+        self._shards, self._request = shards, request
         self._path = local_path(self.url)
         self._stream: Stream | None = None
         if self._path is None:
             with contextlib.suppress(BadData):  # raised again, in its turn, by the first read
-                self._stream = shards.transport.open(self.url, cursor[0], scope)
-        self._entries = self._read(cursor, wanted, shards.require + needs)
-        self.next = functools.partial(next, self._entries, None)
+                self._stream = shards.transport.open(self.url, request.cursor[0], request.scope)
 
     def close(self) -> None:
-        self._entries.close()
         if self._stream:
             self._stream.close()
 
-    def _read(
-        self, cursor: Cursor, wanted: Callable[[int], bool] | None, needs: tuple[Need, ...]
-    ) -> Generator[Entry | ShardError, None, None]:
-        shards = self._shards
+    def entries(self) -> Entries:
+        shards, (_, cursor, wanted, needs, scope) = self._shards, self._request
         try:
-            self._stream = self._stream or shards.transport.open(self.url, cursor[0], self._scope)
+            self._stream = self._stream or shards.transport.open(self.url, cursor[0], scope)
             pairing = Pairing(
                 TarReader(self._stream, shards.limits, cursor[0]),
                 self.url,
                 cursor=cursor,
                 wanted=wanted,
-                needs=needs,
+                needs=shards.require + needs,
                 last_dot=shards.last_dot,
                 last_runs=self._last_runs(),
                 waiting_bytes=shards.limits.waiting_bytes,
@@ -113,7 +119,7 @@ class OpenShard:
     def _check_count(self, found: int) -> None:
         counts, stated = self._shards.counts, None
         with contextlib.suppress(ConfigError):  # len() tells of counts that cannot be read
-            stated = counts.of(self._number) if counts.in_use else None
+            stated = counts.of(self._request.part) if counts.in_use else None
         if stated is not None and stated != found:
             warnings.warn(
                 f"{mask(self.url)} holds {found} samples but its count says {stated}, so len() is "

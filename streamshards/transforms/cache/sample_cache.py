@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ...core.errors import check_int, import_extra
+from ...core.errors import ConfigError, check_int, import_extra
 from ...core.item import Chunk, Item
 from ...core.operation import Operation
+from ...core.recipe import Recipe
 from ...core.transform import StageContext, Transform
 from . import codec
 from .store import Store
@@ -17,6 +19,7 @@ from .store import Store
 @dataclass(frozen=True, repr=False)
 class Cache(Operation):
     name = "cache"
+    per_sample = True
     path: str
     shards: int = 32
     readonly: bool = False
@@ -25,6 +28,25 @@ class Cache(Operation):
     def __post_init__(self) -> None:
         check_int("shards", self.shards)
         import_extra("lmdb", "cache")
+
+    def check_after(self, recipe: Recipe) -> None:
+        if recipe.origin.branches:
+            raise ConfigError("put cache() on each part of the mix")
+        for stage in recipe.stages:
+            if not stage.per_sample or stage.splits_samples:
+                raise ConfigError(f"cache() keeps samples, so put it before {stage.name}()")
+            if isinstance(stage, Transform) and stage.is_random:
+                why = "is random, and would give one draw for ever"
+                raise ConfigError(f"put cache() before {stage.name}(), which {why}")
+            if stage.target:
+                raise ConfigError(f"put cache() before {stage.name}(), which uses a device")
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        inner = tuple(stage for stage in before if isinstance(stage, Transform))
+        origin = recipe.origin.cache_identity()
+        settings = ascii([self.version, origin, *(stage.settings() for stage in inner)])
+        store = Store(Path(self.path), self.shards, self.readonly)
+        return [Cached(inner, self.readonly, settings, store)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +69,10 @@ class Cached(Transform):
     @property
     def runs_user_code(self) -> bool:
         return any(stage.runs_user_code for stage in self.inner)
+
+    @property
+    def items_at_once(self) -> int:
+        return max((stage.items_at_once for stage in self.inner), default=1)
 
     def files_read(self, item: Item) -> list[str]:
         manifest = [item.url] if item.line else []

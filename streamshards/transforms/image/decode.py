@@ -40,6 +40,7 @@ def colour_of(background: Any) -> tuple[int, int, int] | None:
 @dataclass(frozen=True, repr=False)
 class DecodeImage(Transform):
     name = "decode_image"
+    needs_samples = True
     handles_rows = True
     size: Size | None = None
     field: str | None = None

@@ -85,6 +85,7 @@ class SideFiles:
 @dataclass(frozen=True, repr=False)
 class Join(Transform):
     name = "join"
+    needs_samples = True
     folder: str
     files: SideFiles = dataclasses.field(repr=False)
 

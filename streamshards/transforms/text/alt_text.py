@@ -16,6 +16,7 @@ from ...io.text import decode_text, mend_surrogates, parse_json
 @dataclass(frozen=True, repr=False)
 class AltText(Transform):
     name = "alt_text"
+    needs_samples = True
     handles_rows = True
     field: str | None = None
     missing: str = "error"

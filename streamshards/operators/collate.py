@@ -1,0 +1,64 @@
+"""The `collate` stage, for samples that are gathered into lists already."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.address import Address
+from ..core.errors import DataError
+from ..core.item import Item
+from ..core.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..core.operation import Operation
+from ..core.position import State
+from ..core.recipe import Recipe
+from ..core.stats import Stats
+from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
+
+
+@dataclass(frozen=True, repr=False)
+class Collate(Operation):
+    name = "collate"
+    needs_samples = holds_items = makes_batches = True
+    fn: Callable[[list[Any]], Any] | None = None
+    pad: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_collate("fn", self.fn, self.pad)
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        return [*before, self, _StackList(self.fn, self.pad, unpadded_tokens(recipe))]
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return CollateNode(upstream)
+
+
+class _StackList(Stack):
+    name = "collate"
+
+
+class CollateNode(Wrapper):
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        with opened(self.upstream, context, state) as chunks:
+            for chunk in chunks:
+                # One batch to a chunk, since `prefetch` counts chunks.
+                start = 0
+                for end, item in enumerate(chunk, 1):
+                    if _as_group(item, context).value is not None or end == len(chunk):
+                        yield chunk[start:end]
+                        start = end
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return [_as_group(item, context) for item in self.upstream.fetch(context, addresses)]
+
+
+def _as_group(item: Item, context: StreamContext) -> Item:
+    samples = item.value
+    if isinstance(samples, list) and samples:
+        item.value = Group(samples, 0 if context.filler else len(samples))
+        item.count = max(item.count, len(samples))
+    elif samples is not None:
+        reason = f"it takes lists of one or more samples, not {reprlib.repr(samples)}"
+        remedy = "Put it after an operator that yields lists, or use batch()."
+        item.fail(DataError(item.url, item.key, "collate", reason, remedy))
+    return item

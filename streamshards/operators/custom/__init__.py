@@ -1,0 +1,1 @@
+"""Runs a user's `Operator`, and saves and restores it."""

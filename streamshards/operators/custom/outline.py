@@ -1,0 +1,51 @@
+"""An operator's state with each pushed item replaced by a number.
+
+Containers become tuples that start with their kind, so dict order, integer keys and tuples all
+survive JSON.
+"""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...core.errors import StateError
+
+_ITEM, _LIST, _TUPLE, _DICT = range(4)
+
+
+def outline_of(state: Any, number_of: Callable[[Any], int | None], owner: str) -> tuple[Any, int]:
+    """The outline and the number of values in it. `number_of` knows the pushed items."""
+    size = 0
+
+    def outline(value: Any) -> Any:
+        nonlocal size
+        size += 1
+        if (number := number_of(value)) is not None:
+            return _ITEM, number
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, dict):
+            return _DICT, *(outline(each) for pair in value.items() for each in pair)
+        if isinstance(value, list | tuple):
+            return _LIST if isinstance(value, list) else _TUPLE, *map(outline, value)
+        raise StateError(
+            f"{owner}.state_dict() holds {reprlib.repr(value)} of type {type(value).__name__}, "
+            "which is neither JSON nor a pushed item. Items are known by identity, so hold the "
+            "item itself and not a copy or a part of it"
+        )
+
+    try:
+        return outline(state), size
+    except RecursionError:
+        raise StateError(f"{owner}.state_dict() holds itself, or is nested too deeply") from None
+
+
+def filled(outline: Any, items: Sequence[Any]) -> Any:
+    if not isinstance(outline, tuple):
+        return outline
+    if outline[0] == _ITEM:
+        return items[outline[1]]
+    inner = [filled(each, items) for each in outline[1:]]
+    if outline[0] == _DICT:
+        return dict(zip(inner[::2], inner[1::2]))
+    return inner if outline[0] == _LIST else tuple(inner)

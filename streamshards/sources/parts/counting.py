@@ -1,0 +1,113 @@
+"""A user's source, which is sought in by counting samples."""
+
+import contextlib
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...core.errors import ConfigError, broken_shard, check_int, describe
+from ...core.masking import mask, without_credentials
+from ...core.node import unknown_length
+from ...core.seeds import scramble, stable_hash
+from ...core.source import Source
+from ...core.urls import ShardUrl
+from .seeking import Entries, Entry, PartRequest, SeekingSource
+
+# A state has at most this many digests of fingerprints, each for a stretch of parts.
+_MOST_DIGESTS = 32
+
+
+class CountingSource(SeekingSource):
+    def __init__(self, source: Source) -> None:
+        if not isinstance(source, Source):
+            raise ConfigError(f"ss.source takes an instance of an ss.Source, not {source!r}")
+        self._source, self._name = source, type(source).__name__
+        parts = source.parts()
+        unordered = isinstance(parts, set | frozenset | str | bytes)
+        self._parts = [] if unordered or not isinstance(parts, Iterable) else list(parts)
+        if not self._parts:
+            raise ConfigError(
+                f"{self._name}.parts() must give one or more names in a fixed order, "
+                f"not {reprlib.repr(parts)}"
+            )
+        self.urls = [ShardUrl(self._text_of(part, "parts")) for part in self._parts]
+        listing = without_credentials("\n".join(self.urls))
+        self._listing = f"{stable_hash(listing):016x}"
+
+    def __repr__(self) -> str:
+        return f"source(<{self._name}>)"
+
+    def entries(self, request: PartRequest, cleanup: contextlib.ExitStack) -> Entries:
+        url, start = str(self.urls[request.part]), request.cursor[1]
+        try:
+            samples = self._source.read(self._parts[request.part], start)
+            if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
+                raise self._refusal("returns", samples, url)
+            cleanup.callback(getattr(samples, "close", lambda: None))
+            for number, sample in enumerate(samples, start):
+                request.scope.check()
+                if not isinstance(sample, dict | Exception):
+                    raise self._refusal("yields", sample, url)
+                if request.wanted is None or request.wanted(number):
+                    yield _entry(sample, number, url)
+        except (ConfigError, MemoryError):
+            raise
+        except Exception as error:
+            failure = broken_shard(url, describe(error))
+            failure.__cause__ = error
+            yield failure
+
+    def count_at(self, part: int) -> int:
+        count = self._source.count(self._parts[part])
+        if count is None:
+            raise unknown_length(f"{self._name}.count() gives no count of {mask(self.urls[part])}")
+        return check_int(f"{self._name}.count()", count, 0)
+
+    def identity(self) -> dict[str, Any]:
+        return {"parts": self._listing, "fingerprints": self._fingerprints()}
+
+    def salt_at(self, part: int, salt: int) -> int:
+        # The default keys are the same in every part.
+        return scramble(salt, part)
+
+    def _fingerprints(self) -> dict[str, str]:
+        if type(self._source).fingerprint is Source.fingerprint:
+            return {}
+        texts = [self._text_of(self._source.fingerprint(p), "fingerprint") for p in self._parts]
+        size = -(-len(texts) // _MOST_DIGESTS)
+        more = f" or one of the next {size - 1}" if size > 1 else ""
+        return {
+            f"part {n} ({mask(self.urls[n])}){more}": f"{stable_hash(*texts[n : n + size]):016x}"
+            for n in range(0, len(texts), size)
+        }
+
+    def _text_of(self, value: Any, method: str) -> str:
+        text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+        if " object at 0x" in text:
+            raise ConfigError(
+                f"{self._name}.{method}() gives {text}, whose text differs from run to run"
+            )
+        return text
+
+    def _refusal(self, verb: str, value: Any, url: str) -> ConfigError:
+        return ConfigError(
+            f"{self._name}.read() must yield dicts and exceptions, but for {mask(url)} it {verb} "
+            f"{reprlib.repr(value)} of type {type(value).__name__}"
+        )
+
+
+def _entry(sample: dict[str, Any] | Exception, number: int, url: str) -> Entry:
+    entry = Entry(number, str(number), None)
+    entry.cursor = 0, number
+    if isinstance(sample, Exception):
+        entry.problem = sample
+    else:
+        entry.sample = {"__key__": entry.key, "__url__": url, **sample}
+        entry.key = str(entry.sample["__key__"])
+        entry.size = sum(map(_bytes_of, sample.values()))
+    return entry
+
+
+def _bytes_of(value: Any) -> int:
+    return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0)

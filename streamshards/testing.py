@@ -1,0 +1,192 @@
+"""A check for pipelines with your own sources and operators."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import pickle
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .api.loader import Loader
+from .api.pipeline import Pipeline
+from .core.errors import BrokenPromiseError, ConfigError, FixedLayoutError, check_int
+from .core.recipe import Recipe
+from .operators.custom.apply import Apply
+from .runtime.options import Options
+
+__all__ = ["check_resume"]
+
+
+class _Step(NamedTuple):
+    """`samples` tells which samples it has, however they are grouped."""
+
+    digest: bytes
+    samples: list[str]
+
+
+class _Run(NamedTuple):
+    """One rank's unbroken epoch. `states[n]` was saved after n steps."""
+
+    steps: list[_Step]
+    states: list[Any]
+
+
+def check_resume(
+    pipeline: Pipeline, *, world_sizes: Sequence[int] = (1, 2, 3), **loader_arguments: Any
+) -> None:
+    """Stops one epoch at every step, and resumes it on each of the world sizes.
+
+    The same world size must go on item for item. Another must deliver just the samples that are
+    left, or refuse the state. An AssertionError names the first step that differs. The time grows
+    with the square of the steps, so give it little data.
+    """
+    sizes = list(dict.fromkeys(check_int("a world size", size) for size in world_sizes))
+    if not sizes or {"rank", "world_size", "group"} & loader_arguments.keys():
+        raise ConfigError("check_resume plays all ranks itself: give it one or more world_sizes")
+    arguments = {**loader_arguments, "even": "off", "checking": True}
+    with _loaders(pipeline._recipe, sizes, arguments) as worlds:
+        for loaders in worlds:
+            for loader in loaders:
+                _check_same_layout(loader)
+    with _loaders(_before_grouping(pipeline._recipe), sizes, arguments) as worlds:
+        for before, after in itertools.permutations(worlds, 2):
+            with contextlib.suppress(FixedLayoutError):
+                _check_rescale(before, after)
+
+
+def _before_grouping(recipe: Recipe) -> Recipe:
+    """Up to the last operator, else the batches: later items differ between world sizes."""
+    stages = recipe.stages
+    ends = [number for number, stage in enumerate(stages, 1) if isinstance(stage, Apply)]
+    unbatched = itertools.takewhile(lambda stage: not stage.makes_batches, stages)
+    return Recipe(recipe.origin, stages[: ends[-1]] if ends else tuple(unbatched))
+
+
+@contextlib.contextmanager
+def _loaders(
+    recipe: Recipe, sizes: list[int], arguments: dict[str, Any]
+) -> Iterator[list[list[Loader]]]:
+    with contextlib.ExitStack() as stack:
+        yield [
+            [
+                stack.enter_context(Loader(recipe, Options(rank=n, world_size=size, **arguments)))
+                for n in range(size)
+            ]
+            for size in sizes
+        ]
+
+
+def _unbroken(loader: Loader) -> _Run:
+    with contextlib.suppress(TypeError):
+        if loader._engine.node.length(loader._engine.context(0)) == math.inf:
+            raise ConfigError("check_resume needs an end: add take(), or pass epoch_samples=")
+    loader.set_epoch(1)  # so that epoch 0 starts anew, whatever the loader has done
+    loader.set_epoch(0)
+    run = _Run([], [_saved(loader)])
+    try:
+        for value in loader:
+            run.steps.append(_step(value))
+            run.states.append(_saved(loader))
+    except BrokenPromiseError as error:
+        raise AssertionError(f"step {len(run.steps) + 1} of {_who(loader)}: {error}") from error
+    return run
+
+
+def _check_same_layout(loader: Loader) -> None:
+    run = _unbroken(loader)
+    for done, state in enumerate(run.states):
+        how = f"{_who(loader)}, resumed after step {done}"
+        pairs = itertools.zip_longest(run.steps[done:], _resumed(loader, state, done, how))
+        for number, (expected, got) in enumerate(pairs, done + 1):
+            if expected != got:
+                raise AssertionError(
+                    f"step {number} differs on {how}: the unbroken run gave {_shown(expected)}, "
+                    f"and this one {_shown(got)}"
+                )
+
+
+def _check_rescale(before: list[Loader], after: list[Loader]) -> None:
+    runs = [_unbroken(loader) for loader in before]
+    for done in range(max(len(run.states) for run in runs)):
+        how = f"world size {len(after)}, resumed after step {done} of world size {len(before)}"
+        states = [run.states[min(done, len(run.steps))] for run in runs]
+        expected = _samples_in(step for run in runs for step in run.steps[done:])
+        got = _samples_in(step for each in after for step in _resumed(each, states, done, how))
+        # Each rank has its own endless stream, so such an epoch has other samples but as many.
+        cut = before[0]._options.epoch_samples
+        if got.total() != expected.total() if cut else got != expected:
+            raise AssertionError(
+                f"the rest of the epoch differs on {how}: it lacks {list(expected - got)[:8]}, "
+                f"and has too many of {list(got - expected)[:8]}"
+            )
+
+
+def _resumed(loader: Loader, state: Any, done: int, how: str) -> Iterator[_Step]:
+    loader.load_state_dict(state)
+    try:
+        for value in loader:
+            done += 1
+            yield _step(value)
+    except Exception as error:
+        raise AssertionError(f"step {done + 1} fails on {how}: {error!r}") from error
+
+
+def _saved(loader: Loader) -> Any:
+    return json.loads(json.dumps(loader.state_dict(), sort_keys=True))
+
+
+def _who(loader: Loader) -> str:
+    return f"rank {loader.rank} of {loader.world_size}"
+
+
+def _shown(step: _Step | None) -> str:
+    return "nothing" if step is None else f"{step.samples[:8]} (digest {step.digest.hex()[:8]})"
+
+
+def _samples_in(steps: Iterable[_Step]) -> Counter[str]:
+    return Counter(sample for step in steps for sample in step.samples)
+
+
+def _step(value: Any) -> _Step:
+    return _Step(_digest(value), _names(value))
+
+
+def _names(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [name for each in value for name in _names(each)]
+    if not isinstance(value, Mapping) or "__key__" not in value:
+        return [_digest(value).hex()[:8]]
+    keys, urls = value["__key__"], value.get("__url__")
+    if not isinstance(keys, list):
+        keys, urls = [keys], [urls]
+    return [f"{key} of {url}" for key, url in zip(keys, urls or itertools.repeat(None))]
+
+
+def _digest(value: Any) -> bytes:
+    """Equal for equal content. A pickle alone differs with the sharing of objects."""
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+        value = str(value.dtype), tuple(value.shape), flat.numpy().tobytes()
+    elif isinstance(value, np.ndarray):
+        value = (
+            str(value.dtype),
+            value.tolist() if value.dtype.hasobject else (value.shape, value.tobytes()),
+        )
+    if hasattr(value, "items"):
+        data = b"".join(sorted(map(_digest, value.items())))
+    elif isinstance(value, set | frozenset):
+        data = b"".join(sorted(map(_digest, value)))
+    elif isinstance(value, list | tuple):
+        data = b"".join(map(_digest, value))
+    elif dataclasses.is_dataclass(value):
+        data = b"".join(_digest(getattr(value, each.name)) for each in dataclasses.fields(value))
+    else:
+        data = pickle.dumps(value)
+    return hashlib.sha256(type(value).__name__.encode() + data).digest()
