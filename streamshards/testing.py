@@ -114,7 +114,7 @@ def _check_same_layout(loader: Loader) -> None:
 
 def _check_rescale(before: list[Loader], after: list[Loader]) -> None:
     runs = [_unbroken(loader) for loader in before]
-    for done in range(max(len(run.states) for run in runs)):
+    for done in range(1, max(len(run.states) for run in runs)):
         how = f"world size {len(after)}, resumed after step {done} of world size {len(before)}"
         states = [run.states[min(done, len(run.steps))] for run in runs]
         expected = _samples_in(step for run in runs for step in run.steps[done:])

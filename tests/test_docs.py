@@ -63,6 +63,15 @@ def test_training():
     assert len(names["rest"]) == 1
 
 
+def test_extending():
+    names = run_page("docs/extending.md")
+    assert all(block.count("\n") < 40 for block in blocks("docs/extending.md", "python"))
+    batches = run(names["pipeline"])
+    assert sum(len(batch["text"]) for batch in batches) == 40
+    assert all(len({len(text) // 16 for text in batch["text"]}) == 1 for batch in batches)
+    assert {n for batch in run(names["measured"]) for n in batch["length"].tolist()} == {1, 4}
+
+
 def test_the_clip_recipe():
     names = run_page("docs/from-webdataset.md")
     ids = names["batch"]["input_ids"][0].tolist()

@@ -8,6 +8,7 @@ import lightning
 
 from ..api.loader import Loader, gather_states
 from ..api.pipeline import Pipeline
+from ..core.errors import StateError
 
 
 class Feed(lightning.Callback):
@@ -40,21 +41,35 @@ class Feed(lightning.Callback):
 
     def __iter__(self) -> Iterator[Any]:
         if self._restored is not None:
-            self.loader.load_state_dict(self._restored)
+            self._restore(self._restored)
         self._fetched.clear()
         self._epoch = self.loader.epoch
-        self._trained = self.loader.state_dict()
+        self._trained = self._position(midway=False)
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
         for batch in self.loader:
-            self._fetched.append(self.loader.state_dict())
+            self._fetched.append(self._position(midway=True))
             yield batch
         # Lightning knows by now that the last batch ends the epoch, and resumes in the next one.
         if self._fetched:
-            self._fetched[-1] = self.loader.state_dict()
+            self._fetched[-1] = self._position(midway=False)
         else:
-            self._trained, self._restored = self.loader.state_dict(), None
+            self._trained, self._restored = self._position(midway=False), None
+
+    def _position(self, midway: bool) -> dict[str, Any]:
+        try:
+            return self.loader.state_dict()
+        except StateError as error:  # as with compose(), which can only start an epoch
+            return {"epoch": self.loader.epoch, "refusal": str(error) if midway else None}
+
+    def _restore(self, states: list[dict[str, Any]]) -> None:
+        if "refusal" not in states[0]:
+            self.loader.load_state_dict(states)
+        elif states[0]["refusal"]:
+            raise StateError(f"the checkpoint is from inside an epoch, and {states[0]['refusal']}")
+        else:
+            self.loader.set_epoch(states[0]["epoch"])
 
     def on_train_batch_end(
         self, trainer: lightning.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -63,7 +78,7 @@ class Feed(lightning.Callback):
         # An epoch that `limit_train_batches` cuts short must not come again.
         if batch_idx + 1 >= trainer.num_training_batches:
             self.loader.set_epoch(self._epoch + 1)
-            self._trained = self.loader.state_dict()
+            self._trained = self._position(midway=False)
 
     def state_dict(self) -> dict[str, Any]:
         """A collective, which Lightning calls on every rank."""

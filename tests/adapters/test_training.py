@@ -13,7 +13,7 @@ SIZES, BAD = [21, 3, 0, 14, 30, 8, 11], {"0-4", "4-0", "4-29", "6-5"}
 
 @pytest.mark.parametrize(
     ("framework", "before", "after"),
-    [("ddp", 3, 2), ("lightning", 2, 2), ("trainer", 2, 2), ("accelerate", 2, 2)],
+    [("ddp", 3, 2), ("lightning", 2, 3), ("trainer", 3, 2), ("accelerate", 2, 3)],
 )
 def test_committed_steps_cover_the_epoch_exactly_once(framework, before, after, tmp_path):
     make_shards(tmp_path / "data", SIZES, BAD)
@@ -40,53 +40,66 @@ def test_committed_steps_cover_the_epoch_exactly_once(framework, before, after, 
     )
 
 
-@pytest.mark.parametrize("limit", [None, 2])
-def test_lightning_resumes_from_every_checkpoint(limit, paths, tmp_path):
+def fit_with_lightning(pipeline, savers=(), checkpoint=None, limit=None):
+    """The epoch and the keys of each step of three epochs."""
     import lightning
 
     from streamshards.adapters.lightning import Feed
 
+    seen = []
+
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            self.weight = torch.nn.Parameter(torch.ones(1))
 
         def training_step(self, batch):
-            self.seen.append((self.current_epoch, batch["__key__"]))
+            seen.append((self.current_epoch, batch["__key__"]))
             return self.weight.sum()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def fit(savers, checkpoint=None):
-        module, feed = Module(), Feed(ss.shards(paths).shuffle(4).batch(6))
-        quiet = {
-            "logger": False,
-            "enable_progress_bar": False,
-            "enable_checkpointing": bool(savers),
-        }
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            max_epochs=3,
-            limit_train_batches=limit,
-            callbacks=[feed, *savers],
-            **quiet,
-        )
-        trainer.fit(module, feed, ckpt_path=checkpoint)
-        return module.seen
-
-    saver = lightning.pytorch.callbacks.ModelCheckpoint
-    whole = fit(
-        [
-            saver(tmp_path / kind, "{step}", save_top_k=-1, **{kind: 1})
-            for kind in ("every_n_train_steps", "every_n_epochs")
-        ]
+    feed = Feed(pipeline)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": bool(savers)}
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=3,
+        limit_train_batches=limit,
+        callbacks=[feed, *savers],
+        **quiet,
     )
+    trainer.fit(Module(), feed, ckpt_path=checkpoint)
+    return seen
+
+
+def every_step_and_epoch(folder):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    kinds = "every_n_train_steps", "every_n_epochs"
+    return [ModelCheckpoint(folder / kind, "{step}", save_top_k=-1, **{kind: 1}) for kind in kinds]
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_lightning_resumes_from_every_checkpoint(limit, paths, tmp_path):
+    pipeline = ss.shards(paths).shuffle(4).batch(6)
+    whole = fit_with_lightning(pipeline, every_step_and_epoch(tmp_path), limit=limit)
     assert len({str(batch) for _, batch in whole}) == len(whole) == 3 * (limit or 3)
     checkpoints = list(tmp_path.glob("every*/*.ckpt"))
     assert len(checkpoints) == len(whole) + 3
     for path in checkpoints:
-        assert fit([], path) == whole[int(path.stem.removeprefix("step=")) :], path
+        step = int(path.stem.removeprefix("step="))
+        assert fit_with_lightning(pipeline, [], path, limit) == whole[step:], path
+
+
+def test_lightning_runs_compose_and_resumes_it_only_between_epochs(paths, tmp_path):
+    shuffled = ss.shards(paths).shuffle(4)
+    pipeline = shuffled.compose(iter).batch(6)
+    whole = fit_with_lightning(pipeline, every_step_and_epoch(tmp_path))
+    assert whole == fit_with_lightning(shuffled.batch(6))
+    assert fit_with_lightning(pipeline, [], tmp_path / "every_n_epochs/step=3.ckpt") == whole[3:]
+    with pytest.raises(ss.StateError, match="compose"):
+        fit_with_lightning(pipeline, [], tmp_path / "every_n_train_steps/step=4.ckpt")
 
 
 def test_the_trainer_resumes_from_every_checkpoint(paths, tmp_path):

@@ -114,7 +114,7 @@ def test_caption_status_and_preview(cli, tmp_path):
         "caption",
         "data",
         "--out=out",
-        "--captioner=jobs.captioners:Sampler",
+        "--captioner=programs.captioners:Sampler",
         "--json",
         "--quiet",
         code=1,

@@ -38,6 +38,12 @@ def test_all_ranks_take_the_same_number_of_full_steps(results, scenario, expecte
     assert any(any(steps[-1][1]) for steps in ranks)
 
 
+def test_an_operator_gets_even_steps_and_its_repeats_are_marked(results):
+    assert real_keys(results["operator"]) == EVERY
+    assert [len(steps) for steps in results["operator"] + results["lists"]] == [5] * 8
+    assert sum(sum(flags) for steps in results["lists"] for flags in steps) == len(EVERY)
+
+
 def test_without_padding_each_rank_runs_out_alone(results):
     assert (real_keys(results["off"]), real_keys(results["inference"])) == (GOOD, EVERY)
     assert [len(steps) for steps in results["inference"]] == [5, 0, 2, 2]

@@ -23,7 +23,7 @@ from helpers import (
     torchrun,
     wait_until,
 )
-from jobs.captioners import Sampler
+from programs.captioners import Sampler
 
 import streamshards as ss
 from streamshards.jobs.caption.folder import Folder

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from extensions import ByLength
 from helpers import make_shards, plain
 
 import streamshards as ss
@@ -38,6 +39,10 @@ results["tiny"] = steps(
 )
 own = ss.samples(({"__key__": f"{rank}-{n}"} for n in range(1 + 2 * rank)), presplit=True)
 results["generators"] = steps(own.batch(2).loader(even="pad"))
+
+buckets = ss.shards(uneven).shuffle(4).alt_text().apply(ByLength(3), elastic=True)
+results["operator"] = steps(buckets.collate().loader())
+results["lists"] = [[each["__valid__"] for each in samples] for samples in buckets.loader()]
 
 counted = ss.shards(uneven, counts=[13, 0, 4, 6]).shuffle(4).batch(3).loader()
 results["length"] = [len(counted), len(steps(counted))]

@@ -110,7 +110,7 @@ def with_lightning():
     )
     trainer = lightning.Trainer(
         accelerator="cpu",
-        devices=2,
+        devices=int(os.environ["WORLD_SIZE"]),
         strategy="ddp",
         max_epochs=1,
         logger=False,

@@ -11,7 +11,7 @@ from ...core.masking import mask, without_credentials
 from ...core.node import unknown_length
 from ...core.seeds import scramble, stable_hash
 from ...core.source import Source
-from ...core.urls import ShardUrl
+from ...core.urls import ShardUrl, stem
 from .seeking import Entries, Entry, PartRequest, SeekingSource
 
 # A state has at most this many digests of fingerprints, each for a stretch of parts.
@@ -78,7 +78,7 @@ class CountingSource(SeekingSource):
         size = -(-len(texts) // _MOST_DIGESTS)
         more = f" or one of the next {size - 1}" if size > 1 else ""
         return {
-            f"part {n} ({mask(self.urls[n])}){more}": f"{stable_hash(*texts[n : n + size]):016x}"
+            f"part {n} ({stem(self.urls[n])}){more}": f"{stable_hash(*texts[n : n + size]):016x}"
             for n in range(0, len(texts), size)
         }
 
