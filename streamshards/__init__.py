@@ -5,6 +5,7 @@ from .api.loader import Loader, gather_states
 from .api.pipeline import Pipeline
 from .api.registry import recipe, register
 from .api.starters import list_shards, manifest, mix, samples, shards, source
+from .api.writer import write
 from .core.errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
 from .core.limits import Limits
 from .core.operator import Operator
@@ -12,7 +13,6 @@ from .core.source import Source
 from .jobs.caption.captioner import Captioner
 from .jobs.caption.job import CaptionError, caption
 from .jobs.caption.prefix import PrefixCaptioner
-from .sources.tar.writer import write
 from .version import __version__ as __version__
 
 __all__ = [

@@ -27,7 +27,7 @@ __all__ = ["check_resume"]
 class _Step(NamedTuple):
     """`samples` tells which samples it has, however they are grouped."""
 
-    digest: bytes
+    digests: dict[str, bytes]  # of each field
     samples: list[str]
 
 
@@ -106,10 +106,7 @@ def _check_same_layout(loader: Loader) -> None:
         pairs = itertools.zip_longest(run.steps[done:], _resumed(loader, state, done, how))
         for number, (expected, got) in enumerate(pairs, done + 1):
             if expected != got:
-                raise AssertionError(
-                    f"step {number} differs on {how}: the unbroken run gave {_shown(expected)}, "
-                    f"and this one {_shown(got)}"
-                )
+                raise AssertionError(f"step {number} differs on {how}: {_compared(expected, got)}")
 
 
 def _check_rescale(before: list[Loader], after: list[Loader]) -> None:
@@ -146,8 +143,12 @@ def _who(loader: Loader) -> str:
     return f"rank {loader.rank} of {loader.world_size}"
 
 
-def _shown(step: _Step | None) -> str:
-    return "nothing" if step is None else f"{step.samples[:8]} (digest {step.digest.hex()[:8]})"
+def _compared(expected: _Step | None, got: _Step | None) -> str:
+    if expected and got and expected.samples == got.samples:
+        fields = sorted({name for name, _ in expected.digests.items() ^ got.digests.items()})
+        return f"it has the same samples {got.samples[:8]}, but other content in {fields}"
+    before, now = (step.samples[:8] if step else "nothing" for step in (expected, got))
+    return f"the unbroken run gave {before}, and this one {now}"
 
 
 def _samples_in(steps: Iterable[_Step]) -> Counter[str]:
@@ -155,7 +156,8 @@ def _samples_in(steps: Iterable[_Step]) -> Counter[str]:
 
 
 def _step(value: Any) -> _Step:
-    return _Step(_digest(value), _names(value))
+    fields = value.items() if isinstance(value, Mapping) else [("the item", value)]
+    return _Step({str(name): _digest(each) for name, each in fields}, _names(value))
 
 
 def _names(value: Any) -> list[str]:

@@ -66,7 +66,7 @@ def test_a_source_that_ignores_its_start_and_a_function_with_a_memory_fail(paths
 
     counter = itertools.count()
     for pipeline in (ss.source(FromTheTop(paths)), ss.samples([1, 2]).map(lambda _: next(counter))):
-        with pytest.raises(AssertionError, match="differs"):
+        with pytest.raises(AssertionError, match=r"step \d+ (differs|fails)"):
             ss.testing.check_resume(pipeline)
 
 

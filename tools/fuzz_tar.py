@@ -35,7 +35,7 @@ def samples(data: bytes, piece: int) -> list[object] | None:
     entries = pairing.Pairing(
         reader.TarReader(Pieces(data, piece), LIMITS),
         "fuzz",
-        cursor=(0, 0),
+        cursor=(0, 0, 0),
         wanted=None,
         needs=(names.Need(("jpg",)), names.Need(("txt",), by_hand=True)),
         last_dot=bool(len(data) % 2),

@@ -1,10 +1,12 @@
 """A loader under the Trainer of transformers."""
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from ..api.loader import Loader, gather_states
@@ -20,7 +22,8 @@ class Trainer(transformers.Trainer):
         Trainer(model=model, args=args, loader=pipeline.loader(seed=0)).train()
 
     The pipeline makes the batches, and `args.max_steps` sets the length. Fields such as `__key__`
-    and `__valid__` reach `compute_loss`, which keeps them from the model.
+    and `__valid__` reach `compute_loss`, which keeps them from the model. Padding adds nothing to
+    the loss.
     """
 
     def __init__(self, *args: Any, loader: Loader, **kwargs: Any) -> None:
@@ -33,9 +36,23 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> Any:
         return _Epochs(self.loader)
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        inputs = {name: value for name, value in inputs.items() if not name.startswith("__")}
-        return super().compute_loss(model, inputs, *args, **kwargs)
+    def compute_loss(
+        self,
+        model: Any,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        valid = torch.as_tensor(inputs.get("__valid__", True))
+        given = {name: value for name, value in inputs.items() if not name.startswith("__")}
+        if not valid.any():
+            # The model still runs, since the other ranks wait for this one's gradients.
+            given |= {"labels": inputs["__labels__"]} if "__labels__" in inputs else {}
+            loss, outputs = super().compute_loss(model, given, return_outputs=True)
+            return (loss * 0, outputs) if return_outputs else loss * 0
+        if not valid.all() and "__labels__" not in inputs:
+            given = {name: _real_rows(value, valid) for name, value in given.items()}
+        return super().compute_loss(model, given, return_outputs, num_items_in_batch)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         # Before the rest, so that no checkpoint that looks whole lacks it.
@@ -54,6 +71,23 @@ class Trainer(transformers.Trainer):
             self.loader.load_state_dict(json.loads(path.read_bytes()))
 
 
+def _with_padding_ignored(batch: Any) -> Any:
+    """Labels of tokens become -100 here, before the Trainer counts them."""
+    if not isinstance(batch, MutableMapping) or not torch.is_tensor(labels := batch.get("labels")):
+        return batch
+    valid = torch.as_tensor(batch.get("__valid__", True), device=labels.device)
+    if labels.dim() == 2 and labels.dtype == torch.int64 and not valid.all():
+        batch["labels"], batch["__labels__"] = labels.masked_fill(~valid.view(-1, 1), -100), labels
+    return batch
+
+
+def _real_rows(value: Any, valid: torch.Tensor) -> Any:
+    if isinstance(value, list) and len(value) == len(valid):
+        return list(itertools.compress(value, valid.tolist()))
+    has_rows = torch.is_tensor(value) and value.shape[:1] == valid.shape
+    return value[valid.to(value.device)] if has_rows else value
+
+
 class _Epochs:
     """No DataLoader, so that Accelerate does not split it again. It has no `set_epoch` either,
     which the Trainer would call with 0 after a restore."""
@@ -67,6 +101,6 @@ class _Epochs:
             empty = True
             for batch in self._loader:
                 empty = False
-                yield batch
+                yield _with_padding_ignored(batch)
             if not empty:
                 return

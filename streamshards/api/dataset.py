@@ -1,5 +1,6 @@
 """A pipeline as a torch IterableDataset."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -39,5 +40,7 @@ class Dataset(torch.utils.data.IterableDataset[Any]):
 
     def _ranked(self) -> Options:
         options = self._options
-        rank, world_size, _ = find_ranks(options.rank, options.world_size, options.group)
+        rank, world_size, _, doubt = find_ranks(options.rank, options.world_size, options.group)
+        if doubt:
+            warnings.warn(doubt, stacklevel=1)
         return replace(options, rank=rank, world_size=world_size, group=None)

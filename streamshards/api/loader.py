@@ -95,14 +95,18 @@ class Loader:
         if epoch != self.epoch:
             self._engine.cancel()
             self._anchor = self._here() if epoch > self.epoch else StoredPosition(None)
-            self._progress = Progress(epoch, self._anchor)
+            self._start_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON that says what this rank has delivered, whatever it has prefetched."""
         self._check_resumable()
         if self._by_shard:
             raise StateError("a by_shard() pass has no state; its finished outputs are the state")
-        return dump_state(self._progress, self._engine.node, self._engine.context(self.epoch))
+        engine = self._engine
+        engine.check_layout(self._progress)
+        return dump_state(
+            self._progress, engine.node, engine.context(self.epoch), engine.identities()
+        )
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Takes this rank's state, or the list of all ranks' states from any world size.
@@ -111,8 +115,12 @@ class Loader:
         StateError: another rank's state, another shard list or seed, an incomplete list.
         """
         self._check_resumable()
-        progress = load_state(state, self._engine.node, self._engine.context(self.epoch))
-        self._engine.cancel()
+        engine = self._engine
+        data = engine.identities(anew=True)
+        progress, engine.first_order = load_state(
+            state, engine.node, engine.context(self.epoch), data
+        )
+        engine.cancel()
         self._progress, self._by_shard = progress, False
         self._anchor = StoredPosition(None) if progress.seen or progress.deal else self._here()
 
@@ -135,9 +143,13 @@ class Loader:
         continues = self._options.epoch_samples and not self._recipe.has(Compose)
         return StoredPosition(self._progress.position.dump() if continues else None)
 
+    def _start_epoch(self, epoch: int) -> None:
+        layout = None if self._anchor.state is None else self._progress.layout
+        self._progress = Progress(epoch, self._anchor, layout=layout)
+
     def _new_run(self, by_shard: bool) -> EpochRun:
         if not self._progress.restored:
-            self._progress = Progress(self.epoch, self._anchor)
+            self._start_epoch(self.epoch)
         self._by_shard = by_shard
         return EpochRun(self._engine, self._progress)
 
@@ -145,7 +157,7 @@ class Loader:
         with contextlib.closing(values):
             yield from self._with_bar(values) if bar else values
         self._anchor, self._by_shard = self._here(), False
-        self._progress = Progress(self.epoch + 1, self._anchor)
+        self._start_epoch(self.epoch + 1)
 
     def _with_bar(self, values: Iterator[Any]) -> Iterator[Any]:
         total = None

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,8 @@ from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
 from ..transforms.image.geometry import Size, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
-from ..transforms.normalize import Normalize, statistics
+from ..transforms.normalize import Normalize, picture_places, statistics
+from ..transforms.padding import paddings
 from ..transforms.tables.join import Join, SideFiles
 from ..transforms.text.alt_text import AltText
 from ..transforms.text.tokenize import Tokenize
@@ -323,21 +324,25 @@ class Pipeline:
         *,
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
-        pad: str | Sequence[str] = (),
+        pad: str | Sequence[str] | Mapping[str, Any] = (),
         cost: Callable[[Any], float] | None = None,
     ) -> "Pipeline":
         """Stacks tensors, arrays and numbers, and lists the rest. Only the last batch is short.
 
-        Ragged fields raise, unless `pad` names them. With `cost`, `size` is a budget: a batch
-        closes before the sample that would exceed it.
+        Ragged fields raise, unless `pad` names them, as in `["emb"]`, `{"labels": -100}` or
+        `{"emb": {"axis": 0}}`. With `cost`, `size` is a budget: a batch closes
+        before the sample that would exceed it.
         """
-        return self._then(Batch(size, drop_last, collate, check_names("pad", pad), cost))
+        return self._then(Batch(size, drop_last, collate, paddings(pad), cost))
 
     def collate(
-        self, fn: Callable[[list[Any]], Any] | None = None, *, pad: str | Sequence[str] = ()
+        self,
+        fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        pad: str | Sequence[str] | Mapping[str, Any] = (),
     ) -> "Pipeline":
         """Turns each list of samples, as an operator yields them, into a batch as `batch` does."""
-        return self._then(Collate(fn, check_names("pad", pad)))
+        return self._then(Collate(fn, paddings(pad)))
 
     def to(self, device: str | int | torch.device, *, streams: int = 1) -> "Pipeline":
         """Moves all tensors, through pinned memory on a side stream. Later stages run there."""
@@ -349,9 +354,16 @@ class Pipeline:
         std: float | Sequence[float] | None = None,
         *,
         dtype: torch.dtype = torch.float32,
+        fields: str | Sequence[str] = (),
     ) -> "Pipeline":
-        """`(pixels / 255 - mean) / std`. The presets are "clip", "imagenet" and "siglip"."""
-        return self._then(Normalize(*statistics(mean_or_preset, std), dtype))
+        """`(pixels / 255 - mean) / std`. The presets are "clip", "imagenet" and "siglip".
+
+        Floats are taken to run from 0 to 1 already, and are not divided by 255. It changes
+        `fields`, by default the image and the video under whatever names they have been given.
+        """
+        chosen = check_names("fields", fields)
+        places = chosen or picture_places(self._recipe)
+        return self._then(Normalize(*statistics(mean_or_preset, std), dtype, chosen, places))
 
 
 def _field(field: str | None) -> str | None:

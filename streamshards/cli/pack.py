@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..api.writer import write
 from ..core.errors import ConfigError
 from ..core.members import IMAGE_FIELDS, fields_of
 from ..io.listing import natural_order, walk
 from ..sources.tar.names import is_last_dot, split_name
-from ..sources.tar.writer import write
 from . import common
 
 

@@ -1,5 +1,6 @@
 """Every error that the library raises, and the checks of arguments."""
 
+import errno
 import importlib
 import numbers
 from types import ModuleType
@@ -67,6 +68,32 @@ class ShardError(DataError):
 
 class BadData(Exception):
     """Raised where only the cause is known. The caller adds the shard, key and stage."""
+
+
+class MalformedData(BadData):
+    """The bytes arrived, but are not what the format has at that place."""
+
+
+_OF_THIS_MACHINE = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+}
+
+
+def is_local_fault(error: BaseException | None) -> bool:
+    """A lack of memory, disk or descriptors. The data is not at fault, so it is never skipped."""
+    if isinstance(error, OSError) and error.errno in _OF_THIS_MACHINE:
+        return True
+    return error is not None and (isinstance(error, MemoryError) or is_local_fault(error.__cause__))
+
+
+def local_fault(url: str, key: str | None, stage: str, reason: str) -> DataError:
+    remedy = "This machine is at fault and not the data, so on_error does not skip this."
+    return DataError(url, key, stage, reason, remedy)
 
 
 def describe(error: BaseException) -> str:

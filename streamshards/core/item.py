@@ -18,7 +18,7 @@ class Item:
 
     __slots__ = (
         *("address", "boundary", "count", "error", "key"),
-        *("line", "position", "salt", "url", "value"),
+        *("line", "position", "rows", "salt", "url", "value"),
     )
 
     def __init__(
@@ -33,6 +33,7 @@ class Item:
         self.value, self.url, self.key, self.salt, self.position = value, url, key, salt, position
         self.address = address
         self.count = 1
+        self.rows: tuple[int, int] | None = None  # of a batch: the real ones, and with padding
         self.line = 0  # in a manifest
         self.error: StreamShardsError | None = None
         self.boundary = False

@@ -34,6 +34,8 @@ class StreamContext:
     pad: bool = False
     filler: bool = False  # a second reading, which only supplies padding
     by_shard: bool = False
+    first_order: bool = False  # a state of the first release goes on in that release's order
+    endless: bool = False  # `epoch_samples` will repeat whatever ends
     checking: bool = False  # for `check_resume`: operators are saved after each item
     scope: CancelScope = field(default_factory=CancelScope)
 
@@ -172,7 +174,8 @@ def chunked(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
 
 def chunked_by_samples(items: Iterable[Item]) -> Chunks:
     """For items that may each stand for many samples."""
-    return in_chunks((item, item.count * _CHUNK_BYTES // (CHUNK_ITEMS // 2)) for item in items)
+    share = 2 * _CHUNK_BYTES // CHUNK_ITEMS
+    return in_chunks((item, share * (item.count or 1)) for item in items)
 
 
 def in_chunks(sized_items: Iterable[tuple[Item, int]], most: int = CHUNK_ITEMS) -> Chunks:

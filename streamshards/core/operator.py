@@ -31,7 +31,7 @@ class Operator(ABC):
     def state_dict(self) -> Any:
         """JSON, in which pushed items may stand as they are. They are saved as addresses.
 
-        The default is all attributes that are not callable.
+        The default is the attributes that are not callable, less the settings that never changed.
         """
         return {name: value for name, value in vars(self).items() if not callable(value)}
 

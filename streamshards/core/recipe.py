@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .fingerprints import Identity
 from .limits import DEFAULT_LIMITS, Limits
 from .members import Need
 from .node import Node
@@ -36,13 +37,17 @@ class Origin(ABC):
         """Adds the slow part of reading, which runs in the pool like any stage."""
         return stages
 
+    def identity(self) -> Identity:
+        """What a resume compares, beyond the signature of its node."""
+        return Identity()
+
     def size_on_all_ranks(self) -> str | None:
         """Words for a size that must be equal on all ranks. None if theirs may differ."""
         return None
 
-    def cache_identity(self) -> str:
-        """What a cache must know of it beside the samples as it gives them."""
-        return ""
+    def cache_identity(self) -> tuple[str, list[Any]]:
+        """Its name and its settings, if a cache cannot tell it by the samples that it gives."""
+        return "", []
 
 
 class Recipe(NamedTuple):

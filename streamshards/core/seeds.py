@@ -5,7 +5,8 @@ Saved states rely on these functions: a change to one is a change of the state f
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,22 @@ def scramble(seed: int, counter: int) -> int:
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
     return value ^ value >> 31
+
+
+def salt_again(salt: int, times_before: int) -> int:
+    """A sample that comes again in one epoch gets new draws."""
+    return scramble(salt, times_before) if times_before else salt
+
+
+def repeats_among(names: Sequence[str]) -> dict[int, int]:
+    """For each place at which a name comes again: how often it came before."""
+    seen: Counter[str] = Counter()
+    repeats = {}
+    for place, name in enumerate(names if len(set(names)) < len(names) else ()):
+        if seen[name]:
+            repeats[place] = seen[name]
+        seen[name] += 1
+    return repeats
 
 
 def uniform(seed: int, counter: int) -> float:

@@ -24,6 +24,7 @@ class Stats:
     skipped: int = 0
     skipped_shards: int = 0
     padded_steps: int = 0
+    padded_rows: int = 0
     seconds: float = 0.0
     consumer_wait: float = 0.0
     workers: int = 0

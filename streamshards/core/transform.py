@@ -1,5 +1,6 @@
 """The contract of a transform: frozen settings, and a function of one item."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,10 +8,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from .errors import BadData, ConfigError, DataError, bad_sample, describe
+from .errors import (
+    BadData,
+    ConfigError,
+    DataError,
+    bad_sample,
+    describe,
+    is_local_fault,
+    local_fault,
+)
 from .global_generators import seed_globals
 from .item import Chunk, Item
 from .operation import Operation
+from .recipe import Recipe
 from .seeds import stable_hash
 from .urls import stem
 
@@ -39,6 +49,15 @@ class Transform(Operation):
     # It may be given rows (see `blocks`) in the fields that it does not read, and may make some.
     handles_rows: ClassVar[bool] = False
 
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        makes = [
+            each
+            for each in self.makes() or ()
+            if not any(each in need.fields for need in self.needs())
+        ]
+        again = any(stage.name == self.name and stage.makes() == self.makes() for stage in before)
+        return [*before, *([_OverwriteCheck(self.name, makes[0])] if makes and again else []), self]
+
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         """The new value, or None to drop it. A dict may be changed in place."""
         raise NotImplementedError
@@ -60,7 +79,9 @@ class Transform(Operation):
     def blame(self, item: Item, error: Exception, context: StageContext) -> None:
         reason = f"line {item.line}: {describe(error)}" if item.line else describe(error)
         several = context.batched or (item.count > 1 and isinstance(item.value, list))
-        if several or isinstance(error, ConfigError | MemoryError | torch.OutOfMemoryError):
+        if is_local_fault(error) or isinstance(error, torch.OutOfMemoryError):
+            failure = local_fault(item.url, item.key, self.name, reason)
+        elif several or isinstance(error, ConfigError):
             remedy = "No single sample is at fault, so on_error does not skip this."
             if several:
                 remedy = f"The key is the first of the batch. {remedy}"
@@ -93,3 +114,25 @@ class Transform(Operation):
     def settings(self) -> str:
         """Differs if the results may differ, but for the bodies of users' functions."""
         return repr(self)
+
+
+@dataclass(frozen=True, repr=False)
+class _OverwriteCheck(Transform):
+    """Stands before the second of two stages that make the same field."""
+
+    name = "check"
+    handles_rows = True
+    stage: str
+    field: str
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        if isinstance(value, dict) and self.field in value:
+            warnings.warn(
+                f"a second {self.stage}() overwrites {self.field!r}; to keep both results, put "
+                f"rename(first={self.field!r}) between the two",
+                stacklevel=1,
+            )
+        return value
+
+    def settings(self) -> str:
+        return ""

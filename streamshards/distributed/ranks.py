@@ -1,19 +1,22 @@
 """Which rank this is, and whom it may talk to."""
 
+import multiprocessing
 import os
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from ..core.errors import ConfigError, check_int
 
 
 class Ranks(NamedTuple):
-    """`group` is None if the ranks never communicate."""
+    """`group` is None if the ranks never communicate. `doubt` is a warning for a loader's user."""
 
     rank: int
     world_size: int
     group: Any = None
+    doubt: str = ""
 
 
 def find_ranks(
@@ -43,11 +46,30 @@ def find_ranks(
     rank = check_int("rank", max(found[0], 0) if rank is None else rank, 0)
     if rank >= world_size:
         raise ConfigError(f"rank {rank} does not exist in a world of size {world_size}")
-    return Ranks(rank, world_size, group if explicit else ambient)
+    tasks, doubt = variable("SLURM_STEP_NUM_TASKS", variable("SLURM_NTASKS", 1)), ""
+    in_step = "SLURM_PROCID" in os.environ and "WORLD_SIZE" not in os.environ
+    if tasks > 1 and in_step and not explicit and ambient is None:
+        doubt = (
+            f"this is one of {tasks} Slurm tasks, but it has no process group, so it reads all of "
+            "the data. Call init_process_group first, or pass rank= and world_size="
+        )
+    return Ranks(rank, world_size, group if explicit else ambient, doubt)
 
 
 def local_rank() -> int:
     return variable("LOCAL_RANK", variable("SLURM_LOCALID", 0))
+
+
+def local_world_size(world_size: int) -> int:
+    """How many ranks run on this machine, given how many this loader has."""
+    if stated := variable("LOCAL_WORLD_SIZE", 0):
+        return stated
+    if dist.is_available() and dist.is_initialized():
+        world_size = dist.get_world_size()
+    elif multiprocessing.parent_process() is None:
+        return 1  # a rank that was started by hand may well have its machine to itself
+    per_node = -(-world_size // variable("SLURM_STEP_NUM_NODES", 1))
+    return min(per_node, torch.cuda.device_count() or per_node)
 
 
 def variable(name: str, default: int) -> int:

@@ -7,6 +7,7 @@ the counter is ahead of it, and stops once all have run out. No collective is in
 import contextlib
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from ..core.seeds import stable_hash
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.1
 _FAREWELL_SECONDS = 5.0
+_ATTEMPT, _STEPS_IN_DOUBT = "streamshards/attempt", 4
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 class StepSync:
@@ -26,12 +29,16 @@ class StepSync:
         self._store, self._members, self._me = store, members, me
         self._furthest = 0
         self._ended = self._all_ended = False
-        # torchrun keeps its store when it restarts the workers.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        name = f"streamshards/{stable_hash(attempt, loader, *members):x}"
+        self._loader, self._split = loader, split
         with _reaching_store():
-            self._prefix = f"{name}/{store.add(f'{name}/passes/{me}', 1)}"
-            first = store.compare_set(f"{self._prefix}/split", "", split).decode()
+            self._join(_join_attempt(store, me))
+
+    def _join(self, attempt: int) -> None:
+        store, split, self._attempt = self._store, self._split, attempt
+        name = f"streamshards/{stable_hash(attempt, self._loader, *self._members):x}"
+        self._prefix = f"{name}/{store.add(f'{name}/passes/{self._me}', 1)}"
+        self._furthest, self._ended = 0, False
+        first = store.compare_set(f"{self._prefix}/split", "", split).decode()
         if first != split:
             self.end()
             raise ConfigError(
@@ -47,6 +54,8 @@ class StepSync:
 
     def has_data_for(self, step: int) -> None:
         """Steps count from 1, one by one, so the counter stands at `step - 1` or beyond."""
+        if step <= _STEPS_IN_DOUBT:
+            self._follow_restart(step - 1)
         if step > self._furthest:
             with _reaching_store():
                 before = str(step - 1) if step > 1 else ""
@@ -54,12 +63,22 @@ class StepSync:
                     self._store.compare_set(f"{self._prefix}/step", before, str(step))
                 )
 
+    def _follow_restart(self, steps: int) -> None:
+        """A rank that had not joined the last attempt learns from the others that it is over."""
+        with _reaching_store():
+            if self._store.add(_ATTEMPT, 0) != self._attempt:
+                self._join(_join_attempt(self._store, self._me))
+                for step in range(1, steps + 1):
+                    self.has_data_for(step)
+
     def anyone_has_data_for(self, step: int) -> bool:
-        self.end()
         timeout = self._store.timeout.total_seconds()
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
+        self.end()
         with _reaching_store():
             while step > self._furthest and not self._all_ended:
+                self._follow_restart(step - 1)
+                self.end()
                 # In this order: the counter is final only if all had ended before it was read.
                 self._all_ended = self._count("ended") >= len(self._members)
                 key = f"{self._prefix}/step"
@@ -111,6 +130,19 @@ class StepSync:
             f"time-out), but ranks {absent[:32]} neither reached step {step} nor ended. Every rank "
             'of the group must run the same passes; for a loader of one rank pass even="off"'
         )
+
+
+def _join_attempt(store: Any, me: int) -> int:
+    """Numbers torchrun's attempts, which share one store. Its own count differs between nodes.
+
+    A rank that finds its place in the current attempt taken by an earlier process starts the next.
+    """
+    process = f"{_THIS_PROCESS}-{os.getpid()}"
+    while True:
+        attempt = int(store.add(_ATTEMPT, 0))
+        if store.compare_set(f"{_ATTEMPT}/{attempt}/{me}", "", process).decode() == process:
+            return attempt
+        store.compare_set(_ATTEMPT, str(attempt), str(attempt + 1))
 
 
 @contextlib.contextmanager

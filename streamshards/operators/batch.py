@@ -1,8 +1,10 @@
 """The `batch` stage, which gathers the samples that `Stack` then makes into one batch."""
 
+import copy
 import itertools
 import math
 import numbers
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +18,7 @@ from ..core.operator import Operator
 from ..core.position import Position, State
 from ..core.recipe import Recipe
 from ..core.stats import Stats
+from ..transforms.padding import Padding
 from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
 
 # Dropped samples ride along with the next batch, unless it takes this many to come.
@@ -29,7 +32,7 @@ class Batch(Operation):
     size: int
     drop_last: bool = False
     collate: Callable[[list[Any]], Any] | None = None
-    pad: tuple[str, ...] = ()
+    pad: tuple[Padding, ...] = ()
     cost: Callable[[Any], float] | None = None
 
     def __post_init__(self) -> None:
@@ -42,7 +45,7 @@ class Batch(Operation):
         return [*before, self, Stack(self.collate, self.pad, unpadded_tokens(recipe))]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
-        return BatchNode(upstream, self)
+        return BatchNode(upstream, self, stats)
 
     @property
     def takes_rows(self) -> bool:
@@ -78,15 +81,44 @@ def _checked_cost(cost: Any) -> float:
     return float(cost)
 
 
+class _Lookahead:
+    """The items of a stream, of which the next values can be seen without taking them."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._items = itertools.chain.from_iterable(chunks)
+        self._ahead: deque[Item] = deque()
+        self._failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[Item]:
+        for item in self._items:
+            yield item
+            while self._ahead:
+                yield self._ahead.popleft()
+        if self._failure:
+            raise self._failure
+
+    def next_values(self, count: int) -> list[Any]:
+        values = [item.value for item in self._ahead if item.value is not None]
+        try:
+            while len(values) < count and len(self._ahead) < 100 * count + _MOST_RIDERS:
+                self._ahead.append(item := next(self._items))
+                values += [] if item.value is None else [item.value]
+        except StopIteration:
+            pass
+        except Exception as error:  # it belongs to the next epoch
+            self._failure = error
+        return [copy.copy(value) for value in values[:count]]
+
+
 class BatchNode(Wrapper):
     """`Gather` keeps the order, so a batch's position is that of its last sample.
 
     Nothing is added to the state, which therefore resumes at any batch size.
     """
 
-    def __init__(self, upstream: Node, batch: Batch) -> None:
+    def __init__(self, upstream: Node, batch: Batch, stats: Stats) -> None:
         super().__init__(upstream)
-        self._batch = batch
+        self._batch, self._stats = batch, stats
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         gather = Gather(self._batch.size, self._batch.cost)
@@ -95,21 +127,24 @@ class BatchNode(Wrapper):
         before: Position | None = None
         latest: Position | None = None
 
-        def let_out(lists: Iterable[list[Any]]) -> None:
+        def let_out(lists: Iterable[list[Any]], spare: Sequence[Any] = ()) -> None:
             for samples in lists:
                 position = before if len(samples) < len(members) else latest
-                out.append(self._group(members[: len(samples)], position, context))
+                out.append(self._group(members[: len(samples)], position, context, spare))
                 del members[: len(samples)]
 
-        def flush() -> None:
+        def flush(ahead: _Lookahead | None) -> None:
             rest = list(gather.flush())
-            let_out(() if self._batch.drop_last and not context.filler else rest)
+            if rest and (context.filler or not self._batch.drop_last):
+                # Where the stream goes on, its next samples pad better than the batch's own.
+                lacking = self._lacking(members, context)
+                let_out(rest, ahead.next_values(lacking) if ahead and lacking else ())
             members.clear()
 
         with opened(self.upstream, context, state) as chunks:
-            for item in itertools.chain.from_iterable(chunks):
+            for item in (items := _Lookahead(chunks)):
                 if item.boundary:
-                    flush()
+                    flush(items)
                 if item.position is not None:
                     before, latest = latest, item.position
                 if item.value is not None:
@@ -128,7 +163,7 @@ class BatchNode(Wrapper):
                 if out[-1].value or item.boundary or len(out) >= _MOST_RIDERS:
                     yield out
                     out = []
-        flush()
+        flush(None)
         yield out
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
@@ -136,16 +171,27 @@ class BatchNode(Wrapper):
         return [self._group([found[each] for each in group], None, context) for group in addresses]
 
     def _group(
-        self, members: list[Item], position: Position | None, context: StreamContext
+        self,
+        members: list[Item],
+        position: Position | None,
+        context: StreamContext,
+        spare: Sequence[Any] = (),
     ) -> Item:
         samples = [member.value for member in members]
-        if context.pad and not self._batch.cost:
-            samples = [samples[index % len(members)] for index in range(self._batch.size)]
+        if lacking := self._lacking(members, context):
+            samples += itertools.islice(
+                itertools.chain(spare, itertools.cycle(samples[:])), lacking
+            )
+            self._stats.padded_rows += 0 if context.filler else lacking
         first, address = members[0], tuple([member.address for member in members])
         group = Group(samples, 0 if context.filler else len(members))
         item = Item(group, first.url, first.key, first.salt, position, address)
         item.count = sum(member.count for member in members)
+        item.rows = len(members), len(samples)
         return item
+
+    def _lacking(self, members: list[Item], context: StreamContext) -> int:
+        return self._batch.size - len(members) if context.pad and not self._batch.cost else 0
 
     def length(self, context: StreamContext) -> float:
         samples, size = self.upstream.length(context), self._batch.size

@@ -13,6 +13,7 @@ from ..core.operation import Operation
 from ..core.position import State
 from ..core.recipe import Recipe
 from ..core.stats import Stats
+from ..transforms.padding import Padding
 from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
 
 
@@ -21,7 +22,7 @@ class Collate(Operation):
     name = "collate"
     needs_samples = holds_items = makes_batches = True
     fn: Callable[[list[Any]], Any] | None = None
-    pad: tuple[str, ...] = ()
+    pad: tuple[Padding, ...] = ()
 
     def __post_init__(self) -> None:
         check_collate("fn", self.fn, self.pad)
@@ -56,7 +57,7 @@ def _as_group(item: Item, context: StreamContext) -> Item:
     samples = item.value
     if isinstance(samples, list) and samples:
         item.value = Group(samples, 0 if context.filler else len(samples))
-        item.count = max(item.count, len(samples))
+        item.count, item.rows = max(item.count, len(samples)), (len(samples), len(samples))
     elif samples is not None:
         reason = f"it takes lists of one or more samples, not {reprlib.repr(samples)}"
         remedy = "Put it after an operator that yields lists, or use batch()."

@@ -62,7 +62,7 @@ class EpochNode(Wrapper):
         if not quota and not context.filler:
             raise ConfigError(f"epoch_samples={self._samples} leaves rank {context.rank} nothing")
         if context.filler:
-            with opened(self.upstream, replace(context, epoch=0), None) as chunks:
+            with opened(self.upstream, _of_input(context), None) as chunks:
                 yield from chunks
             return
         epoch, left = (state["epoch"], state["left"]) if state else (0, quota)
@@ -83,7 +83,7 @@ class EpochNode(Wrapper):
         out: Chunk = []
         if not left:
             close_epoch(out)
-        with opened(self.upstream, replace(context, epoch=0), inner_state(state)) as chunks:
+        with opened(self.upstream, _of_input(context), inner_state(state)) as chunks:
             for chunk in chunks:
                 for item in chunk:
                     left -= item.value is not None
@@ -110,7 +110,7 @@ class EpochNode(Wrapper):
             out = []
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
-        return self.upstream.fetch(replace(context, epoch=0), addresses)
+        return self.upstream.fetch(_of_input(context), addresses)
 
     def length(self, context: StreamContext) -> float:
         return _share(self._samples, context)
@@ -125,11 +125,15 @@ class EpochNode(Wrapper):
         ]
         first = min(epoch for epoch, _ in places)
         left = sum(left for epoch, left in places if epoch == first)
-        inner = self.upstream.rescale(list(map(inner_state, states)), replace(context, epoch=0))
+        inner = self.upstream.rescale(list(map(inner_state, states)), _of_input(context))
         return {"epoch": first, "left": _share(left, context), "inner": [inner]}
 
     def signature(self) -> Any:
         return {"epoch_samples": self._samples, "of": self.upstream.signature()}
+
+
+def _of_input(context: StreamContext) -> StreamContext:
+    return replace(context, epoch=0, endless=True)
 
 
 def _share(samples: int, context: StreamContext) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.address import Address, pack_addresses, unpack_addresses
-from ..core.errors import StateError, check_callable
+from ..core.errors import StateError, bad_sample, check_callable, describe
 from ..core.item import Item
 from ..core.node import (
     Chunks,
@@ -127,4 +127,7 @@ def _child(parent: Item, index: int) -> Item:
             f"flat_map() gives fewer items for key {parent.key!r} than when the state was saved"
         )
     salt = scramble(parent.salt, index)
-    return Item(parent.value[index], parent.url, parent.key, salt, None, (index, parent.address))
+    child = Item(parent.value[index], parent.url, parent.key, salt, None, (index, parent.address))
+    if isinstance(error := child.value, Exception):
+        child.fail(bad_sample(child.url, child.key, "flat_map", describe(error)), error)
+    return child

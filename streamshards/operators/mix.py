@@ -24,6 +24,7 @@ from ..core.node import (
 from ..core.position import FINISHED, NestedPosition, Position, State, StoredPosition
 from ..core.recipe import Origin, Reading, Recipe
 from ..core.seeds import stable_hash, uniform
+from .repeat import RepeatNode
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -39,6 +40,19 @@ class Mix(Origin):
         return MixNode(reading.branches, self.weights, self.stop == "first")
 
 
+class _Refilled(RepeatNode):
+    """A part of a mix under `epoch_samples`. It starts again by itself, so the weights hold."""
+
+    patience = 1
+
+    def _may_borrow(self, context: StreamContext) -> bool:
+        return context.readers > 1
+
+    def _round(self, number: int, context: StreamContext) -> StreamContext:
+        # Until a part first runs out, the order is that of a mix that ends.
+        return context.below("round", number) if number else context
+
+
 class MixNode(Node):
     def __init__(self, parts: list[Node], weights: tuple[float, ...], stop_first: bool) -> None:
         self._parts, self._weights, self._stop_first = parts, weights, stop_first
@@ -50,10 +64,15 @@ class MixNode(Node):
                 itertools.chain.from_iterable(
                     stack.enter_context(opened(part, context.below("part", index), starts[index]))
                 )
-                for index, part in enumerate(self._parts)
+                for index, part in enumerate(self._parts_in(context))
             ]
             seed = stable_hash(context.salt, "mix", context.reader)
             yield from chunked(self._draw(streams, starts, seed, state["draws"] if state else 0), 8)
+
+    def _parts_in(self, context: StreamContext) -> list[Node]:
+        if not context.endless or context.first_order:
+            return self._parts
+        return [_Refilled(part, 1 if self._stop_first else None) for part in self._parts]
 
     def _draw(
         self, streams: list[Iterator[Item]], starts: list[State], seed: int, draws: int
@@ -80,8 +99,9 @@ class MixNode(Node):
             positions[index] = StoredPosition(FINISHED)
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        parts = self._parts_in(context)
         return fetch_by_group(
-            addresses, lambda n, inner: self._parts[n].fetch(context.below("part", n), inner)
+            addresses, lambda n, inner: parts[n].fetch(context.below("part", n), inner)
         )
 
     def length(self, context: StreamContext) -> float:
@@ -95,7 +115,7 @@ class MixNode(Node):
             raise fixed_layout('a mix with stop="first"')
         inner = [
             part.rescale([inner_state(state, n) for state in states], context.below("part", n))
-            for n, part in enumerate(self._parts)
+            for n, part in enumerate(self._parts_in(context))
         ]
         return {"draws": 0, "inner": inner}
 

@@ -1,9 +1,8 @@
 """A stream several times over, each round with its own shuffle."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.address import Address
@@ -33,36 +32,63 @@ class Repeat(Operation):
 
 
 class RepeatNode(Wrapper):
-    """`ahead` holds the states of later rounds that other ranks had begun before a rescale."""
+    """`ahead` holds the states of later rounds that other ranks had begun before a rescale.
+
+    In a mix, a rank whose share stays empty *borrows*: it reads a whole round, as if it were
+    alone, so that the weights hold on it too.
+    """
+
+    patience = _EMPTY_ROUNDS
 
     def __init__(self, upstream: Node, rounds: int | None) -> None:
         super().__init__(upstream)
         self._rounds = rounds
 
     def open(self, context: StreamContext, state: State) -> Chunks:
-        first = state["round"] if state else 0
-        starts = [inner_state(state), *(state["ahead"] if state else ())]
-        empty = 0
-        for number in (
-            itertools.count(first) if self._rounds is None else range(first, self._rounds)
-        ):
+        state = state or {"round": 0, "ahead": [], "inner": [None]}
+        number, starts = state["round"], [*state["inner"], *state["ahead"]]
+        empty, borrowing = state.get("empty", 0), state.get("borrowing", False)
+        while self._rounds is None or number < self._rounds:
             start = starts.pop(0) if starts else None
-            fields = {"round": number, "ahead": list(starts)}
             empty += start is None
-            with opened(self.upstream, context.below("round", number), start) as chunks:
+            found = {"round": number, "ahead": list(starts)} | (
+                {"borrowing": True} if borrowing else {}
+            )
+            fields, label = (
+                found | ({"empty": empty} if empty else {}),
+                ~number if borrowing else number,
+            )
+            with opened(self.upstream, self._context_of(label, context), start) as chunks:
                 for chunk in chunks:
                     for item in chunk:
                         if item.value is not None:
-                            empty, item.address = 0, (number, item.address)
+                            empty, fields, item.address = 0, found, (label, item.address)
                         if item.position is not None:
                             item.position = NestedPosition(fields, (item.position,))
                     yield chunk
-            if empty >= _EMPTY_ROUNDS and self._rounds is None:
+            borrowing = not borrowing and empty >= self.patience and self._may_borrow(context)
+            if borrowing:
+                starts.insert(0, None)
+            elif empty >= _EMPTY_ROUNDS and self._rounds is None:
                 return
+            else:
+                number += 1
+
+    def _may_borrow(self, context: StreamContext) -> bool:
+        in_mix = "part" in context.path and not context.first_order
+        return in_mix and context.readers > 1 and self._rounds is None
+
+    def _context_of(self, label: int, context: StreamContext) -> StreamContext:
+        """A round's label is its number, inverted if it is borrowed."""
+        alone = replace(context, rank=0, world_size=1, worker=0, num_workers=1)
+        return self._round(~label, alone) if label < 0 else self._round(label, context)
+
+    def _round(self, number: int, context: StreamContext) -> StreamContext:
+        return context.below("round", number)
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         return fetch_by_group(
-            addresses, lambda n, inner: self.upstream.fetch(context.below("round", n), inner)
+            addresses, lambda n, inner: self.upstream.fetch(self._context_of(n, context), inner)
         )
 
     def length(self, context: StreamContext) -> float:
@@ -72,7 +98,7 @@ class RepeatNode(Wrapper):
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
         begun = {
-            rank: (state["round"], [*state["inner"], *state["ahead"]]) if state else (0, [None])
+            rank: (state["round"], [_own_rest(state), *state["ahead"]]) if state else (0, [None])
             for rank, state in enumerate(states)
             if state != FINISHED
         }
@@ -92,7 +118,7 @@ class RepeatNode(Wrapper):
         rounds = [
             self.upstream.rescale(
                 [state_in(number, rank) for rank in range(len(states))],
-                context.below("round", number),
+                self._round(number, context),
             )
             for number in range(first, stop)
         ]
@@ -100,3 +126,7 @@ class RepeatNode(Wrapper):
 
     def signature(self) -> Any:
         return {"repeat": self.upstream.signature()}
+
+
+def _own_rest(state: State) -> State:
+    return FINISHED if state.get("borrowing") else inner_state(state)

@@ -1,12 +1,12 @@
 """What the passes of one loader share: the tree of nodes, the workers and the counters."""
 
-import functools
 import math
 import os
 from dataclasses import replace
 
 from ..core.concurrency import CancelScope
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, StateError
+from ..core.fingerprints import Identity
 from ..core.node import StreamContext, unknown_length
 from ..core.position import State
 from ..core.recipe import Recipe
@@ -18,6 +18,7 @@ from .options import Options
 from .planner import Planner
 from .policy import Policy
 from .prefetch import Prefetch
+from .state import Progress
 from .threads import share_of_cores
 from .worker_pool import WorkerPool
 
@@ -27,21 +28,54 @@ class Engine:
         self.recipe, self.options = recipe, options
         self.stats = Stats()
         self.policy = Policy(options.on_error, options.max_skipped, self.stats)
-        workers = share_of_cores() if options.workers is None else options.workers
+        workers = share_of_cores(1) if options.workers is None else options.workers
         self.pool = WorkerPool(workers, options.processes, self.stats)
         self.node = Planner(self.pool).build(recipe, options.epoch_samples)
         self.running = CancelScope()
         # Under `epoch_samples` a whole pass leaves its stream open for the next.
         self.kept_stream: Prefetch | None = None
         self._copies: SideStream | None = None
+        self.first_order = False  # see `StreamContext`
+        self.warned: set[str] = set()
+        self._ranks: Ranks | None = None
+        self._identities: list[Identity] | None = None
         self._owner = os.getpid()
 
-    @functools.cached_property
+    @property
     def ranks(self) -> Ranks:
-        """Found at first use, since frameworks make their process group late."""
-        return find_ranks(self.options.rank, self.options.world_size, self.options.group)
+        """Looked for again until there is a process group, since frameworks make theirs late."""
+        if self._ranks is None or self._ranks.group is None:
+            self._ranks = find_ranks(self.options.rank, self.options.world_size, self.options.group)
+        return self._ranks
 
-    @functools.cached_property
+    @property
+    def own_parts(self) -> int:
+        parts = sum(len(origin.urls) for origin in self.recipe.all_origins())
+        return -(-parts // self.ranks.world_size)
+
+    def workers(self) -> int:
+        wanted = self.options.workers
+        return share_of_cores(self.ranks.world_size) if wanted is None else wanted
+
+    def identities(self, anew: bool = False) -> list[Identity]:
+        """Those of the data as the latest pass found it."""
+        if anew or self._identities is None:
+            self._identities = [origin.identity() for origin in self.recipe.all_origins()]
+        return self._identities
+
+    def begin(self, progress: Progress) -> None:
+        self.check_layout(progress)
+        progress.layout = self.ranks.rank, self.ranks.world_size
+        self.identities(anew=True)
+
+    def check_layout(self, progress: Progress) -> None:
+        if progress.layout not in (None, (self.ranks.rank, self.ranks.world_size)):
+            raise StateError(
+                f"the loader's position is that of rank and world size {progress.layout}, from "
+                "before the process group was made; call init_process_group first"
+            )
+
+    @property
     def pads(self) -> bool:
         even, grouped = self.options.even, self.ranks.group is not None
         if even == "pad" and not grouped and self.ranks.world_size > 1:
@@ -51,14 +85,16 @@ class Engine:
         return even == "pad" or (even == "auto" and grouped and self.recipe.has(Shuffle))
 
     def context(self, epoch: int) -> StreamContext:
+        ranks = self.ranks
         return StreamContext(
-            rank=self.ranks.rank,
-            world_size=self.ranks.world_size,
+            rank=ranks.rank,
+            world_size=ranks.world_size,
             seed=self.options.seed,
             epoch=epoch,
             worker=self.options.worker,
             num_workers=self.options.num_workers,
             skipping=bool(self.policy.skippable),
+            first_order=self.first_order,
             checking=self.options.checking,
         )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,10 +11,11 @@ from ..core.concurrency import Cancelled
 from ..core.errors import ShardError, Skip, StreamShardsError
 from ..distributed.step_sync import StepSync
 from .engine import Engine
-from .fillers import fillers, mark_valid
+from .fillers import fillers
 from .policy import log_total
 from .prefetch import Prefetch
 from .state import Progress
+from .validity import UNMARKED, mark_filler, mark_real
 
 
 @dataclass
@@ -34,17 +36,19 @@ class EpochRun:
         self._filler_stream: Prefetch | None = None
         self._sync: StepSync | None = None
         self._seen, self._skipped, self._steps = progress.seen, progress.skipped, 0
-        self._at_boundary = self._cancelled = False
+        self._at_boundary = self._cancelled = self._pads = False
+        self._batched, self._broken = engine.recipe.is_batched, set[str]()
         engine.cancel()
         self._withdraw = engine.running.register(self._cancel)
 
     def values(self) -> Generator[Any, None, None]:
         engine, resumed = self._engine, self._progress.restored
         with self._running():
-            if engine.pads and engine.ranks.world_size > 1:
+            self._pads = engine.pads
+            if self._pads and engine.ranks.world_size > 1:
                 self._sync = self._sync_steps()
-            values = self._up_to_boundary(self._open(pad=engine.pads))
-            yield from self._evened(values) if engine.pads else values
+            values = self._up_to_boundary(self._open(pad=self._pads))
+            yield from self._evened(values) if self._pads else values
             if self._skipped and not self._steps and not resumed:
                 raise engine.policy.nothing_left(self._skipped)
             if engine.options.epoch_samples:
@@ -67,6 +71,7 @@ class EpochRun:
     def _running(self) -> Iterator[None]:
         self._check_not_cancelled()
         self._progress.restored = False
+        self._engine.begin(self._progress)
         self._engine.stats.time_pass(running=True)
         try:
             yield
@@ -80,7 +85,9 @@ class EpochRun:
     def _open(self, pad: bool = False, by_shard: bool = False) -> Prefetch:
         engine, progress = self._engine, self._progress
         if self._stream is None:
-            engine.pool.prepare(engine.recipe.targets)
+            if message := engine.ranks.doubt:
+                self._warn_once(message)
+            engine.pool.prepare(engine.recipe.targets, engine.workers())
             context = replace(engine.context(progress.epoch), pad=pad, by_shard=by_shard)
             self._stream = engine.open_stream(context, progress.position.dump())
         return self._stream
@@ -93,9 +100,14 @@ class EpochRun:
             item = stream.pending.pop()
             self._seen += item.count
             if item.error:
+                record = self._engine.policy.skip(item.error, self._skipped + 1, self._seen)
                 self._skipped += 1
-                record = self._engine.policy.skip(item.error, self._skipped, self._seen)
-                broken |= isinstance(item.error, ShardError)
+                if isinstance(item.error, ShardError):
+                    broken = True
+                    self._broken.add(item.url)
+                    self._engine.policy.check_broken(
+                        len(self._broken), self._engine.own_parts, item.error
+                    )
                 if shard:
                     shard.skipped.append(record)
             if item.position is not None:
@@ -105,6 +117,8 @@ class EpochRun:
                 self._steps += 1
                 stats.steps += 1
                 stats.delivered += item.count
+                if self._pads and not mark_real(item, self._batched) and stats.padded_rows:
+                    self._warn_once(UNMARKED)
                 value, item.value = item.value, None
                 yield value
                 del value
@@ -129,17 +143,18 @@ class EpochRun:
         for value in values:
             if sync:
                 sync.has_data_for(self._steps)
-            mark_valid(value)
             last = copy.copy(value) if isinstance(value, dict) else last
             yield value
         with contextlib.closing(fillers(self._open_again, last, self._progress.padded)) as repeats:
             while sync and sync.anyone_has_data_for(self._steps + 1):
                 filler = next(repeats)
+                if not mark_filler(filler):
+                    self._warn_once(UNMARKED)
                 self._steps += 1
                 self._progress.padded += 1
                 stats.steps += 1
                 stats.padded_steps += 1
-                yield filler
+                yield filler.value
                 self._check_not_cancelled()
 
     def _open_again(self, own: bool) -> Prefetch:
@@ -157,6 +172,11 @@ class EpochRun:
         return StepSync.of_group(
             engine.ranks.group, chain, split if all(sizes) else "its own split"
         )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._engine.warned:
+            self._engine.warned.add(message)
+            warnings.warn(message, stacklevel=1)
 
     def _check_not_cancelled(self) -> None:
         if self._cancelled:

@@ -10,7 +10,7 @@ from ..core.stats import Stats
 
 log = logging.getLogger("streamshards")
 MODES = {"raise": (), "skip": (SampleError,), "skip-shards": (SampleError, ShardError)}
-_RECORDS, _LEAST_SEEN = 1000, 1000
+_RECORDS, _LEAST_SEEN, _LEAST_SHARDS = 1000, 1000, 100
 _LOGGED_AT_FIRST, _SECONDS_BETWEEN_LOGS = 5, 30.0
 
 
@@ -41,6 +41,15 @@ class Policy:
             self._logged_at = now
             log.warning("skipped %s (%d so far)", _line(record), skipped)
         return record
+
+    def check_broken(self, broken: int, shards: int, error: ShardError) -> None:
+        """A broken shard is one skip among the samples, so it has a budget of its own."""
+        most = max(self._max_skipped, 0.5) * shards
+        if broken > min(self._max_skipped * max(shards, _LEAST_SHARDS), max(most, 2)):
+            raise StreamShardsError(
+                f"{broken} of this rank's {shards} shards are broken, which is past max_skipped="
+                f"{self._max_skipped}. Mend them or raise that share. The last: {error}"
+            ) from error
 
     def nothing_left(self, skipped: int) -> StreamShardsError:
         last = f" The last: {_line(self.records[-1])}" if self.records else ""

@@ -1,11 +1,13 @@
 """The saved form of a loader's position, and the checks before it is trusted."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.errors import StateError
+from ..core.fingerprints import Identity
 from ..core.node import Node, StreamContext, difference
 from ..core.position import FINISHED, Position, StoredPosition
 from ..core.seeds import stable_hash
@@ -25,9 +27,12 @@ class Progress:
     padded: int = 0
     deal: str | None = None
     restored: bool = False
+    layout: tuple[int, int] | None = None  # the rank and world size that `position` is of
 
 
-def dump_state(progress: Progress, node: Node, context: StreamContext) -> dict[str, Any]:
+def dump_state(
+    progress: Progress, node: Node, context: StreamContext, data: list[Identity]
+) -> dict[str, Any]:
     position = progress.position.dump()
     state = {
         "version": FORMAT,
@@ -40,12 +45,19 @@ def dump_state(progress: Progress, node: Node, context: StreamContext) -> dict[s
         "counts": [progress.seen, progress.skipped, progress.padded],
         "deal": progress.deal,
         "check": _digest(position),
+        "data": data,
+        "order": 1 if context.first_order else 2,
     }
     return dict(json.loads(json.dumps(state)))  # shares nothing with the running loader
 
 
-def load_state(saved: Any, node: Node, context: StreamContext) -> Progress:
-    """From this rank's state, or from the states of all ranks of any layout."""
+def load_state(
+    saved: Any, node: Node, context: StreamContext, data: list[Identity]
+) -> tuple[Progress, bool]:
+    """From this rank's state, or from the states of all ranks of any layout.
+
+    Also tells whether it goes on in the first release's order.
+    """
     one = isinstance(saved, Mapping)
     states = [saved] if one else saved
     if not isinstance(states, Sequence) or isinstance(states, str | bytes) or not states:
@@ -61,11 +73,35 @@ def load_state(saved: Any, node: Node, context: StreamContext) -> Progress:
                 f"the state is that of rank {saved['rank']} of {size}, and this is rank "
                 f"{context.rank} of {context.world_size}; pass the list of all ranks' states"
             )
-        return _same_layout(states[0])
-    states = _by_rank(states, size)
+    else:
+        states = _by_rank(states, size)
+    first_order = states[0].get("order", 1) == 1
     if size == context.world_size:
-        return _same_layout(states[context.rank])
-    return _rescaled(states, node, context)
+        mine = states[0 if one else context.rank]
+        progress = _same_layout(mine)
+    else:
+        mine, progress = (
+            states[0],
+            _rescaled(states, node, replace(context, first_order=first_order)),
+        )
+    _check_data([Identity(*each) for each in mine.get("data", ())], data)
+    progress.layout = context.rank, context.world_size
+    return progress, first_order
+
+
+def _check_data(saved: list[Identity], now: list[Identity]) -> None:
+    for then, identity in zip(saved, now):
+        if then.sure != identity.sure:
+            raise StateError(
+                "the shard list or the samples changed since the state was saved, so a resume "
+                "would lose and repeat samples"
+            )
+        if then.likely != identity.likely:
+            warnings.warn(
+                "the shards' sizes or a dataset's content changed since the state was saved. If "
+                "samples moved, this epoch loses some and repeats others",
+                stacklevel=4,
+            )
 
 
 def _check(state: Any, seed: int, recipe: Any) -> None:

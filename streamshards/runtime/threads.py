@@ -15,24 +15,23 @@ import threadpoolctl
 import torch
 
 from ..core.concurrency import CancelScope
+from ..distributed.ranks import local_world_size
 
 _PATIENCE = 2.0
 
 
-def share_of_cores() -> int:
-    """The cores that the process may use, divided among the ranks of this machine."""
-    everything = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else everything
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
-    # A launcher that binds each rank to cores has divided them already.
-    if not neighbours and allowed == everything and torch.distributed.is_initialized():
-        neighbours = min(
-            torch.distributed.get_world_size(), torch.cuda.device_count() or everything
-        )
+def share_of_cores(world_size: int) -> int:
+    """This rank's part of the cores that the ranks of this machine have between them."""
+    own = shared = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        own = shared = len(os.sched_getaffinity(0))
+        with contextlib.suppress(OSError):
+            # A launcher that binds each rank to some cores has them all itself.
+            shared = max(own, len(os.sched_getaffinity(os.getppid())))
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        allowed = min(allowed, math.ceil(int(quota) / int(period)))
-    return max(1, allowed // max(1, neighbours))
+        shared = min(shared, math.ceil(int(quota) / int(period)))
+    return max(1, min(own, shared // local_world_size(world_size)))
 
 
 @functools.cache

@@ -51,8 +51,10 @@ class WorkerPool:
         self._children: Children | None = None
         stats.workers = self.workers
 
-    def prepare(self, targets: list[str]) -> None:
+    def prepare(self, targets: list[str], workers: int) -> None:
         """Called in the caller's thread, before the pass has threads of its own."""
+        if not self._processes:
+            self.workers = self.stats.workers = self.threads.size = workers
         self.devices.update({target: pick_device(target) for target in targets})
         if self._processes and not (self._children and self._children.all_alive()):
             self.close()

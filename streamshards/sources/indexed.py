@@ -9,14 +9,17 @@ from ..core.address import Address
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout
 from ..core.position import FINISHED, State, StoredPosition
-from ..core.seeds import permuted, stable_hash
+from ..core.seeds import permuted, salt_again, stable_hash
 
 
 class Indexed(Protocol):
     def __len__(self) -> int: ...
 
-    def item(self, index: int, seed: int, epoch: int) -> Item:
-        """Quick: whatever is slow is left to a stage, which runs in the pool."""
+    def item(self, index: int, context: StreamContext, epoch: int) -> Item:
+        """Quick: whatever is slow is left to a stage, which runs in the pool.
+
+        Its salt says how often the same sample came before.
+        """
 
     def fingerprint(self) -> str: ...
 
@@ -35,8 +38,9 @@ class IndexedNode(Node):
 
         def item(step: int, index: int) -> Item:
             index = permuted(place_of(index), size, seed) if self._shuffle else place_of(index)
-            made = self._source.item(index, context.seed, epoch)
-            made.salt, made.position = salt, StoredPosition({"done": step, "resized": resized})
+            made = self._source.item(index, context, epoch)
+            made.salt = salt_again(salt, 0 if context.first_order else made.salt)
+            made.position = StoredPosition({"done": step, "resized": resized})
             made.address = index
             return made
 
@@ -44,9 +48,9 @@ class IndexedNode(Node):
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         len(self._source)  # a manifest is indexed by this
-        items = [self._source.item(index, context.seed, context.user_epoch) for index in addresses]
+        items = [self._source.item(index, context, context.user_epoch) for index in addresses]
         for item in items:
-            item.salt = context.salt
+            item.salt = salt_again(context.salt, 0 if context.first_order else item.salt)
         return items
 
     def _mine(self, size: int, context: StreamContext) -> range:

@@ -1,6 +1,8 @@
 """Any iterable as a source. It resumes by being read again up to the position."""
 
 import itertools
+import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from ..core.address import Address
 from ..core.errors import ConfigError, StateError, bad_sample
+from ..core.fingerprints import sample_traits
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, fixed_layout, unknown_length
 from ..core.position import State, StoredPosition
@@ -40,7 +43,7 @@ class IteratedNode(Node):
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         # One at a time: neither their size nor when the next one comes is known.
-        for item in self._items(context, state["done"] if state else 0):
+        for item in self._items(context, state or {}):
             yield [item]
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
@@ -49,9 +52,10 @@ class IteratedNode(Node):
                 "held samples must be read again, but the iterator given to ss.samples can be read "
                 "only once; give it an object whose __iter__ starts again, or use an ss.Source"
             )
-        return pick_steps(self._items(context, 0), addresses)
+        return pick_steps(self._items(context, {}), addresses)
 
-    def _items(self, context: StreamContext, done: int) -> Iterator[Item]:
+    def _items(self, context: StreamContext, state: dict[str, Any]) -> Iterator[Item]:
+        done = state.get("done", 0)
         if not self._source.claim():
             if context.filler:
                 return
@@ -66,19 +70,30 @@ class IteratedNode(Node):
         if self._buffer and not context.filler:
             seed = stable_hash(context.salt, "buffer", context.reader)
             numbered = _shuffled(numbered, self._buffer, seed)
-        salt, step = context.salt, 0
+        salt, step, trail = context.salt, 0, [0, 0]
         for step, (number, value) in enumerate(numbered, 1):
             context.scope.check()
-            if step > done:
-                item = Item(
-                    None, self._source.name, str(number), salt, StoredPosition({"done": step}), step
-                )
+            trail = list(map(_extended, trail, sample_traits(value)))
+            if step == done:
+                self._check_same(state.get("trail", trail), trail)
+            elif step > done:
+                position = StoredPosition({"done": step, "trail": trail})
+                item = Item(None, self._source.name, str(number), salt, position, step)
                 item.value = as_sample(value, item)
                 if value is None:
                     item.fail(bad_sample(item.url, item.key, "read", "the source gave None"))
                 yield item
         if step < done:
             raise StateError(f"the source ends after {step} samples, but {done} were delivered")
+
+    def _check_same(self, saved: list[int], now: list[int]) -> None:
+        """Each has a digest of the samples' sure traits, and one of those that may be random."""
+        changed = f"{self._source.name} does not start as it did when the state was saved"
+        remedy = "If only random content differs, give each sample a __key__"
+        if saved[0] != now[0]:
+            raise StateError(f"{changed}, so a resume would lose and repeat samples. {remedy}")
+        if saved[1] != now[1]:
+            warnings.warn(f"{changed}, so samples may be lost and repeated. {remedy}", stacklevel=1)
 
     def _stride(self, context: StreamContext) -> tuple[int, int]:
         splits_itself = isinstance(self._source.iterable, torch.utils.data.IterableDataset)
@@ -102,6 +117,10 @@ class IteratedNode(Node):
 
     def signature(self) -> Any:
         return {"source": self._source.name, "shuffle": self._buffer}
+
+
+def _extended(digest: int, trait: Any) -> int:
+    return zlib.crc32(ascii(trait).encode(), digest)
 
 
 def _shuffled(values: Iterable[Any], buffer: int, seed: int) -> Iterator[Any]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.errors import BadData
+from ..core.fingerprints import Identity, digest_of, sample_traits, settings_of, spread_over
 from ..core.item import Item
-from ..core.node import Node
+from ..core.node import Node, StreamContext
 from ..core.operation import Operation
 from ..core.recipe import Origin, Reading
 from ..core.transform import StageContext, Transform
@@ -22,6 +23,7 @@ class Request(NamedTuple):
     place: Any
     seed: int
     epoch: int
+    owner: tuple[int, int] | None  # the rank and world size, if each rank has its own dataset
 
 
 class MapStyle(Origin):
@@ -42,15 +44,30 @@ class MapStyle(Origin):
     def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
         return [FetchItem(self.dataset), *stages]
 
-    def cache_identity(self) -> str:
-        return self.fingerprint()
+    def cache_identity(self) -> tuple[str, list[Any]]:
+        methods = "__getitem__", "set_epoch", "set_seed"
+        return self.fingerprint(), settings_of(self.dataset, *methods)
+
+    def identity(self) -> Identity:
+        """Of the samples if they are at hand, else of the lists that may be the dataset's index."""
+        if type(self.dataset) in (list, tuple, range):
+            return Identity(*map(digest_of, zip(*map(sample_traits, spread_over(self.dataset)))))
+        size = len(self) if hasattr(self.dataset, "__len__") else None
+        members = getattr(self.dataset, "__dict__", {}).values()
+        lists = [each for each in members if type(each) in (list, tuple) and len(each) == size]
+        return Identity(
+            likely=digest_of(sample_traits(x) for each in lists for x in spread_over(each))
+        )
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def item(self, index: Any, seed: int, epoch: int) -> Item:
+    def item(self, index: Any, context: StreamContext, epoch: int) -> Item:
         key = str(index.tolist() if hasattr(index, "tolist") else index)
-        return Item(Request(index, seed, epoch), self.name, key, 0, None)
+        owner = (
+            (context.rank, context.world_size) if self.presplit and context.world_size > 1 else None
+        )
+        return Item(Request(index, context.seed, epoch, owner), self.name, key, 0, None)
 
     def fingerprint(self) -> str:
         return f"{self.name} of {len(self) if hasattr(self.dataset, '__len__') else 'unknown'}"
@@ -70,7 +87,7 @@ class FetchItem(Transform):
         return True
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        index, seed, epoch = value
+        index, seed, epoch, _ = value
         with self._lock:
             if self._announced != [(seed, epoch)]:
                 announce(self.dataset, seed, epoch)

@@ -1,7 +1,9 @@
 """A map-style dataset in the order of the user's sampler, which also splits it among ranks."""
 
+import contextlib
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
@@ -12,9 +14,25 @@ from ..core.errors import StateError
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout, unknown_length
 from ..core.position import State, StoredPosition
-from ..core.seeds import stable_hash
+from ..core.seeds import salt_again, stable_hash
 from .indexed import Indexed
 from .python_objects import announce, pick_steps
+
+
+class _Repeats:
+    """How often each index has come. Those of a dataset with a length take a byte each."""
+
+    def __init__(self, source: Indexed) -> None:
+        self._numbers, self._others = bytearray(), Counter[str]()
+        with contextlib.suppress(TypeError):
+            self._numbers = bytearray(min(len(source), 1 << 30))
+
+    def before(self, key: str) -> int:
+        if key.isdecimal() and (index := int(key)) < len(self._numbers):
+            self._numbers[index] = (self._numbers[index] + 1) % 256
+            return (self._numbers[index] - 1) % 256
+        self._others[key] += 1
+        return self._others[key] - 1
 
 
 class SampledNode(Node):
@@ -29,17 +47,21 @@ class SampledNode(Node):
 
     def _items(self, context: StreamContext, state: dict[str, int]) -> Iterator[Item]:
         salt, epoch, digest, step = context.salt, context.user_epoch, 0, 0
+        repeats = _Repeats(self._source)
         indices = itertools.islice(
             self._sampler(context), context.worker, None, context.num_workers
         )
         for step, index in enumerate(indices, 1):
-            item = self._source.item(index, context.seed, epoch)
+            item = self._source.item(index, context, epoch)
             digest = stable_hash(digest, item.key) >> 11
+            item.salt = salt_again(
+                salt, 0 if context.first_order else repeats.before(item.key or "")
+            )
             if step == state["done"] and digest != state["digest"]:
                 step = 0
                 break
             if step > state["done"]:
-                item.salt, item.position = salt, StoredPosition({"done": step, "digest": digest})
+                item.position = StoredPosition({"done": step, "digest": digest})
                 item.address = step
                 yield item
         if step < state["done"]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -36,3 +37,15 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, map_tensors(getattr(value, field.name), change))
     return value
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    )
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

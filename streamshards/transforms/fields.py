@@ -57,7 +57,16 @@ class ToTuple(Transform):
     fields: tuple[str, ...]
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        return tuple(value[_find(value, choices)] for choices in self.fields)
+        return tuple(
+            value[_find(value, choices)] for spec in self.fields for choices in _words(spec, value)
+        )
 
     def needs(self) -> tuple[Need, ...]:
-        return _needs(self.fields)
+        return _needs(choices for spec in self.fields for choices in spec.split())
+
+
+def _words(spec: str, sample: dict[str, Any]) -> list[str]:
+    """webdataset spells two fields "jpg;png cls", but a column's own name may have a space."""
+    if " " not in spec or any(" " in name and name in sample for name in spec.split(";")):
+        return [spec]
+    return spec.split()

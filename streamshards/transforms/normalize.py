@@ -1,6 +1,9 @@
 """The `normalize` stage."""
 
+import dataclasses
 import functools
+import re
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +11,13 @@ import torch
 
 from ..core.errors import BadData, ConfigError, check_choice
 from ..core.item import Item
+from ..core.members import missing
+from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .containers import map_tensors
+from .fields import Rename, ToTuple
 
+_MASK = re.compile("mask|label|seg", re.IGNORECASE)
 Channels = tuple[float, ...]
 PRESETS: dict[str, tuple[Channels, Channels]] = {
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -45,33 +52,81 @@ class Normalize(Transform):
     mean: Channels
     std: Channels
     dtype: torch.dtype = torch.float32
+    fields: tuple[str, ...] = ()
+    places: tuple[str | int, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.dtype, torch.dtype) or not self.dtype.is_floating_point:
             raise ConfigError(f"dtype must be a floating-point torch dtype, not {self.dtype!r}")
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        changed = 0
-
-        def change(tensor: torch.Tensor, named: bool = False) -> torch.Tensor:
-            nonlocal changed
-            if (
-                tensor.dim() < 3
-                or tensor.shape[-3] != 3
-                or not (named or tensor.dtype == torch.uint8)
-            ):
-                return tensor
-            changed += 1
-            mean, std = _constants(self.mean, self.std, tensor.dtype == torch.uint8, tensor.device)
-            return tensor.to(torch.float32, copy=True).sub_(mean).div_(std).to(self.dtype)
-
-        fields = [name for name in ("image", "video") if isinstance(value, dict) and name in value]
-        for name in fields:
-            value[name] = map_tensors(value[name], functools.partial(change, named=True))
-        value = value if fields else map_tensors(value, change)
+        if type(value) is tuple:
+            parts: Any = dict(enumerate(value))
+        else:
+            parts = value if isinstance(value, dict) else {0: value}
+        if absent := [field for field in self.fields if field not in parts]:
+            raise missing(f"field {absent[0]!r}", parts)
+        named = [place for place in self.places if place in parts]
+        usual = self.fields or {"image", "video"}.intersection(named)
+        # Fields under other names count only if they are plainly pixels.
+        others = (
+            []
+            if usual
+            else [name for name in parts if name not in named and _has_pixels(parts[name])]
+        )
+        chosen = named or [name for name in others if not _MASK.search(str(name))]
+        if others and len(others) + len(named) > 1:
+            warnings.warn(
+                f"normalize() changes {chosen} of {named + others}; choose with fields=",
+                stacklevel=1,
+            )
+        changed: list[torch.Tensor] = []
+        for name in chosen:
+            parts[name] = map_tensors(
+                parts[name], functools.partial(self._change, bool(named), changed)
+            )
         if not changed:
             raise BadData("there is no 3 x H x W image or video to normalize")
-        return value
+        if isinstance(value, dict):
+            return parts
+        return tuple(parts.values()) if type(value) is tuple else parts[0]
+
+    def _change(
+        self, named: bool, changed: list[torch.Tensor], tensor: torch.Tensor
+    ) -> torch.Tensor:
+        of_bytes = tensor.dtype == torch.uint8
+        if not _has_channels(tensor) or not (named or of_bytes):
+            return tensor
+        changed.append(tensor)
+        # Not on a device, where looking at a value would make the pass wait.
+        if not of_bytes and tensor.is_cpu and tensor.numel() and tensor[..., ::8, ::8].max() > 16:
+            warnings.warn(
+                f"normalize() divides only uint8 by 255, but is given {tensor.dtype} far above 1",
+                stacklevel=1,
+            )
+        mean, std = _constants(self.mean, self.std, of_bytes, tensor.device)
+        return tensor.to(torch.float32, copy=True).sub_(mean).div_(std).to(self.dtype)
+
+
+def picture_places(recipe: Recipe) -> tuple[str | int, ...]:
+    """The names, or the places in a tuple, that the image and the video have by now."""
+    places: list[str | int] = ["image", "video"]
+    for stage in recipe.all_stages():
+        if isinstance(stage, Rename):
+            places += [new for new, old in stage.names.items() if {*old.split(";")} & {*places}]
+        elif isinstance(stage, ToTuple):
+            places += [n for n, old in enumerate(stage.fields) if {*old.split(";")} & {*places}]
+    return tuple(dict.fromkeys(places))
+
+
+def _has_channels(tensor: torch.Tensor) -> bool:
+    return tensor.dim() >= 3 and tensor.shape[-3] == 3
+
+
+def _has_pixels(value: Any) -> bool:
+    found: list[torch.Tensor] = []
+    map_tensors(value, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return any(tensor.dtype == torch.uint8 and _has_channels(tensor) for tensor in found)
 
 
 @functools.cache

@@ -1,20 +1,21 @@
 """How a group of samples becomes one batch."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from ..core.errors import BadData, ConfigError, check_callable
 from ..core.item import Item
 from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .blocks import is_row, stack_rows, tensor_of
-from .containers import is_tensordict
+from .containers import as_tensor, is_array, is_tensordict
+from .padding import Padding, padded
 from .text.tokenize import Tokenize
 
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -27,7 +28,7 @@ class Group(NamedTuple):
     valid: int
 
 
-def check_collate(name: str, collate: Any, pad: tuple[str, ...]) -> None:
+def check_collate(name: str, collate: Any, pad: tuple[Padding, ...]) -> None:
     if collate is not None:
         check_callable(name, collate)
         if pad:
@@ -47,7 +48,7 @@ def unpadded_tokens(recipe: Recipe) -> Tokenize | None:
 class Stack(Transform):
     name = "batch"
     collate: Callable[[list[Any]], Any] | None
-    pad: tuple[str, ...]
+    pad: tuple[Padding, ...]
     tokens: Tokenize | None
 
     @property
@@ -80,33 +81,43 @@ class Stack(Transform):
         return (self._collate(data), *columns)
 
     def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        fields = dict.fromkeys(itertools.chain.from_iterable(samples))
+        pad = {padding.field: padding for padding in self.pad}
         batch: dict[str, Any] = {}
-        for field in (*fields, *(name for name in self.pad if name not in fields)):
+        for field in dict.fromkeys(itertools.chain(*samples, pad)):
             column = [sample.get(field) for sample in samples]
             is_tokens = self.tokens and field in self.tokens.makes()
-            if is_tokens or field in self.pad:
+            if is_tokens or field in pad:
                 column = list(map(tensor_of, column))
-            if self.tokens and is_tokens and all(map(_is_array, column)):
+            if self.tokens and is_tokens and all(map(is_array, column)):
                 fill = self.tokens.pad_id if field == "input_ids" else 0
-                batch[field], _ = _pad(column, field, fill, self.tokens.side)
-            elif field in self.pad:
-                batch[field], batch[f"{field}_mask"] = _pad(column, field, 0, "right")
+                batch[field], _ = padded(column, Padding(field, fill, side=self.tokens.side))
+            elif field in pad:
+                padding = self._beside_tokens(pad[field], column, samples)
+                batch[field], batch[f"{field}_mask"] = padded(column, padding)
             else:
                 batch[field] = column if field == "__key__" else _stack(column, repr(field))
         return batch
 
+    def _beside_tokens(
+        self, padding: Padding, column: list[Any], samples: Sequence[Mapping[str, Any]]
+    ) -> Padding:
+        """A field with a value for each token must stay in line with the tokens."""
+        tokens = [tensor_of(sample.get("input_ids")) for sample in samples]
+        if not self.tokens or padding.side or not all(map(_have_one_shape, column, tokens)):
+            return padding
+        if padding.field == "labels" and padding.value is None:
+            warnings.warn(
+                'labels are padded with 0, which is a token; pass pad={"labels": -100}',
+                stacklevel=1,
+            )
+        return padding._replace(side=self.tokens.side)
 
-def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    )
 
-
-def _tensor(array: Any) -> torch.Tensor:
-    if isinstance(array, torch.Tensor):
-        return array
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+def _have_one_shape(*values: Any) -> bool:
+    shapes = {
+        (len(each),) if isinstance(each, list) else getattr(each, "shape", None) for each in values
+    }
+    return len(shapes) == 1 and None not in shapes
 
 
 def _stack(column: Sequence[Any], what: str) -> Any:
@@ -114,7 +125,7 @@ def _stack(column: Sequence[Any], what: str) -> Any:
         if (stacked := stack_rows(column)) is not None:
             return stacked
         column = list(map(tensor_of, column))
-    if all(map(_is_array, column)) or all(map(is_tensordict, column)):
+    if all(map(is_array, column)) or all(map(is_tensordict, column)):
         shapes = {value.shape for value in column}
         if len(shapes) > 1:
             some = " and ".join(map(str, sorted(map(tuple, shapes))[:2]))
@@ -122,26 +133,10 @@ def _stack(column: Sequence[Any], what: str) -> Any:
                 f"{what} has different shapes, such as {some}; give the samples one size, name "
                 "the field in batch(pad=[...]), or pass collate="
             )
-        return torch.stack([_tensor(each) if _is_array(each) else each for each in column])
+        return torch.stack([as_tensor(each) if is_array(each) else each for each in column])
     if all(isinstance(value, _NUMBERS) for value in column):
         numbers = np.array(column)
         # Whole numbers beyond int64 would come out rounded.
         if all(not isinstance(each, int) or -(1 << 63) <= each < 1 << 63 for each in column):
             return torch.from_numpy(numbers)
     return list(column)
-
-
-def _pad(column: list[Any], field: str, fill: int, side: str) -> tuple[torch.Tensor, torch.Tensor]:
-    if not all(_is_array(value) or isinstance(value, list) for value in column):
-        raise BadData(f"pad= names {field!r}, but not every sample has a tensor there")
-    tensors = [torch.tensor(each) if isinstance(each, list) else _tensor(each) for each in column]
-    if len({(tensor.shape[:-1], tensor.dim()) for tensor in tensors}) > 1 or not tensors[0].dim():
-        raise BadData(f"only the last axis is padded, but {field!r} differs in another or has none")
-    dtypes = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
-    if len(dtypes) > 1:
-        raise BadData(f"{field!r} has different dtypes: {sorted(map(str, dtypes))}")
-    dtype, lengths = dtypes.pop(), [tensor.shape[-1] for tensor in tensors]
-    sequences = [tensor.to(dtype).movedim(-1, 0) for tensor in tensors]
-    ones = [torch.ones(length, dtype=torch.bool) for length in lengths]
-    padded = pad_sequence(sequences, True, fill, side).movedim(1, -1).contiguous()
-    return padded, pad_sequence(ones, True, 0, side)

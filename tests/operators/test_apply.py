@@ -178,7 +178,7 @@ def test_other_settings_or_data_never_resume_in_silence(tmp_path):
     with pytest.raises(ss.StateError, match="cannot be made again"):
         rest(lines.filter(lambda sample: False).apply(ByLength(4)), state)
     paths[0].write_text("short\n")
-    with pytest.raises(ss.StateError, match=r"0\.txt: it has fewer samples"):
+    with pytest.warns(match="sizes"), pytest.raises(ss.StateError, match=r"0\.txt has changed"):
         rest(lines.apply(ByLength(4)), state)
 
 

@@ -58,7 +58,7 @@ def test_mistakes_are_named(shards, tmp_path):
         len(ss.samples([1]).flat_map(range).loader())
     with ss.samples([5]).flat_map(range).loader() as loader:
         next(iter(loader))
-        with ss.samples([1]).flat_map(range).loader() as other:
+        with ss.samples([5]).flat_map(lambda _: [0]).loader() as other:
             other.load_state_dict(loader.state_dict())
             with pytest.raises(ss.StateError, match="fewer items"):
                 list(other)

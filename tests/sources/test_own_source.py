@@ -104,6 +104,7 @@ def test_only_an_instance_is_a_source():
         ss.samples(Given([]))
 
 
+@pytest.mark.filterwarnings("ignore:the shards. sizes")
 def test_a_resume_sees_other_parts_and_changed_ones(tmp_path):
     paths = write_lines(tmp_path, [5, 5])
     pipeline = ss.source(KnownLines(paths))

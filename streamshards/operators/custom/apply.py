@@ -25,10 +25,10 @@ from ...core.node import (
 from ...core.operation import Operation
 from ...core.operator import Operator
 from ...core.position import State
-from ...core.seeds import stable_hash
+from ...core.seeds import salt_again, stable_hash
 from ...core.stats import StageStats, Stats
 from .replay import OperatorPass, Packed
-from .runner import FLUSH, LISTED, MADE, Runner, Snapshot, copied, salt_of
+from .runner import FLUSH, LISTED, MADE, Runner, Snapshot, copied
 
 
 @dataclass(frozen=True, repr=False)
@@ -154,6 +154,7 @@ def _pushed_again(address: Address, found: Mapping[Address, Item]) -> Item:
     members = [found[each] for each in (inner if kind == LISTED else [inner])]
     first = members[0]
     value = [each.value for each in members] if kind == LISTED else first.value
-    item = Item(copied(value), first.url, first.key, salt_of(first.salt, times), None)
+    item = Item(copied(value), first.url, first.key, salt_again(first.salt, times), None)
     item.count = sum(each.count for each in members)
+    item.rows = None if kind == LISTED or times else first.rows
     return item

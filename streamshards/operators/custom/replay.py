@@ -138,7 +138,9 @@ class OperatorPass:
 
     def _cross(self, boundary: Item) -> Iterator[Item]:
         yield from self._flush()
-        if not self._context.by_shard:
+        if self._context.by_shard:
+            self._runner.end_shard()
+        else:
             yield _rider(self._runner.uncounted(), None)
             self._epoch, self._inputs = self._epoch + 1, 0
             self._runner = self._new_runner(self._epoch)

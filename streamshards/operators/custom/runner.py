@@ -18,10 +18,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...core.address import Address, Shared
-from ...core.errors import BrokenPromiseError, DataError, StateError, StreamShardsError, describe
+from ...core.errors import (
+    BrokenPromiseError,
+    ConfigError,
+    DataError,
+    StateError,
+    StreamShardsError,
+    describe,
+)
 from ...core.item import Item
 from ...core.operator import Operator
-from ...core.seeds import scramble
+from ...core.seeds import salt_again, scramble
 from ...core.stats import StageStats
 from .outline import filled, outline_of
 
@@ -38,8 +45,10 @@ class Ticket:
     salt: int
     address: Address
     count: int
+    rows: tuple[int, int] | None
     times_left: int = 0
     left_at: float = math.inf  # the number of the output in which it first left
+    shard_ended: bool = False
 
 
 class Snapshot(NamedTuple):
@@ -57,7 +66,7 @@ class Snapshot(NamedTuple):
 class Runner:
     def __init__(self, operator: Operator, elastic: bool, salt: int, stats: StageStats) -> None:
         self._operator, self._elastic, self._stats = copy.deepcopy(operator), elastic, stats
-        self.name = type(operator).__name__
+        self._original, self.name = operator, type(operator).__name__
         # Values are kept until the next snapshot, so that no other object can take their ids.
         self._pushed: dict[int, tuple[Any, list[Ticket]]] = {}
         self._call: Shared | None = None
@@ -94,10 +103,11 @@ class Runner:
                 values.append(value)
             return held[ticket]
 
-        outline, size = outline_of(self._operator.state_dict(), number_of, self.name)
+        outline, size = outline_of(self._state(), number_of, self.name)
         gone = sum(ticket.count for ticket in self.tickets if ticket not in held)
-        if self._made:
-            self._spare, gone = self._spare + gone, 0
+        gone, self._spare = gone + self._spare, 0
+        if not self._elastic and (self._made or not self.outputs):
+            gone, self._spare = 0, gone
         records = tuple([(each.address, each.times_left, each.count) for each in held])
         keys = digest_of(each.key for each in held)
         saved = Snapshot(outline, size, records, keys, self._salt, self._made, self._spare)
@@ -110,7 +120,16 @@ class Runner:
             raise StateError(f"the data changed: {self.name} held other samples than it gets back")
         values = [copied(item.value) for item in items]
         tickets = [
-            Ticket(item.url, item.key, item.salt, address, count, times, 0 if times else math.inf)
+            Ticket(
+                item.url,
+                item.key,
+                item.salt,
+                address,
+                count,
+                item.rows,
+                times,
+                0 if times else math.inf,
+            )
             for item, (address, times, count) in zip(items, saved.held)
         ]
         self._salt, self._made, self._spare = saved.salt, saved.made, saved.spare
@@ -121,6 +140,20 @@ class Runner:
         """The samples that no output stands for."""
         return self._spare + sum(ticket.count for ticket in self.tickets)
 
+    def end_shard(self) -> None:
+        for ticket in self.tickets:
+            ticket.shard_ended = True
+
+    def _state(self) -> Any:
+        state = self._operator.state_dict()
+        if type(self._operator).state_dict is not Operator.state_dict:
+            return state
+        # What is still as it was made is a setting, and the resumed run may have another.
+        made_with = vars(self._original)
+        return {
+            name: each for name, each in state.items() if each is not made_with.get(name, state)
+        }
+
     def _start_from(self, saved: Snapshot, tickets: list[Ticket], values: list[Any]) -> None:
         self.tickets, self.trail, self._call, self._pushed = tickets, 0, Shared((None, saved)), {}
         self._claimed = 0
@@ -129,7 +162,7 @@ class Runner:
 
     def _note(self, item: Item) -> None:
         self.tickets.append(
-            ticket := Ticket(item.url, item.key, item.salt, item.address, item.count)
+            ticket := Ticket(item.url, item.key, item.salt, item.address, item.count, item.rows)
         )
         self._pushed.setdefault(id(item.value), (item.value, []))[1].append(ticket)
 
@@ -143,6 +176,8 @@ class Runner:
             if isinstance(given, Mapping | str | bytes):
                 raise TypeError(f"it must yield its items, but returned {reprlib.repr(given)}")
             for number, value in enumerate(() if given is None else given):
+                if isinstance(value, Exception):
+                    raise value
                 if value is not None:
                     item = self._output(value, number, last)
                     self._stats.seconds += time.perf_counter() - start
@@ -165,8 +200,11 @@ class Runner:
         first, times = tickets[0], tickets[0].times_left - 1
         inner = tuple([each.address for each in tickets]) if is_list else first.address
         address = LISTED if is_list else PUSHED, inner, times
-        item = Item(copied(value), first.url, first.key, salt_of(first.salt, times), None, address)
+        item = Item(
+            copied(value), first.url, first.key, salt_again(first.salt, times), None, address
+        )
         item.count = _claim(tickets)
+        item.rows = None if is_list or times else first.rows
         self.trail = digest_of((each.key for each in tickets), self.trail + 1)
         return item
 
@@ -175,6 +213,11 @@ class Runner:
         ticket = next((each for each in tickets if not each.times_left), tickets[-1])
         if ticket.times_left and self._elastic:
             raise self._broken(f"the item with key {ticket.key!r} leaves a second time")
+        if ticket.shard_ended:
+            raise ConfigError(
+                f"{self.name} yields key {ticket.key!r} after its shard has ended; under "
+                "by_shard(), flush() must leave the operator empty"
+            )
         ticket.times_left += 1
         ticket.left_at = min(ticket.left_at, self.outputs)
         return ticket
@@ -191,7 +234,7 @@ class Runner:
         self._made += 1
         salt = scramble(self._salt, self._made)
         item = Item(copied(value), url, key, salt, None, (MADE, self._call, number))
-        item.count = max(1, self._spare + _claim(self.tickets[self._claimed :]))
+        item.count = self._spare + _claim(self.tickets[self._claimed :])
         self._spare, self._claimed = 0, len(self.tickets)
         self.trail = digest_of([key], self.trail + 1)
         return item
@@ -205,11 +248,6 @@ def _claim(tickets: list[Ticket]) -> int:
     for ticket in tickets:
         total, ticket.count = total + ticket.count, 0
     return total
-
-
-def salt_of(salt: int, times_left: int) -> int:
-    """An item keeps its draws, whatever holds it. If it leaves again, it gets new ones."""
-    return scramble(salt, times_left) if times_left else salt
 
 
 def copied(value: Any) -> Any:

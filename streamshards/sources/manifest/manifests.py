@@ -11,10 +11,10 @@ from ...core.errors import BadData, ConfigError, bad_sample
 from ...core.item import Item
 from ...core.limits import Limits
 from ...core.masking import mask
-from ...core.node import Node
+from ...core.node import Node, StreamContext
 from ...core.operation import Operation
 from ...core.recipe import Origin, Reading
-from ...core.seeds import stable_hash
+from ...core.seeds import repeats_among, stable_hash
 from ...io.listing import Spec, expand, natural_order
 from ...io.text import parse_json
 from ..indexed import IndexedNode
@@ -47,6 +47,7 @@ class Manifest(Origin):
     ) -> None:
         self.paths, self.key, self.files, self.limits = paths, key, files, limits
         self.root, self.allow_outside = root, allow_outside
+        self._repeats = repeats_among(paths)
         self._rows: list[Rows] = []
         self._starts: list[int] = []
         self._lock = threading.Lock()
@@ -86,11 +87,11 @@ class Manifest(Origin):
                 self._starts = [0, *itertools.accumulate(rows.count for rows in self._rows)]
             return self._starts[-1]
 
-    def item(self, index: int, seed: int, epoch: int) -> Item:
+    def item(self, index: int, context: StreamContext, epoch: int) -> Item:
         file = bisect.bisect(self._starts, index) - 1
         number = index - self._starts[file]
         data, line = self._rows[file].read(number)
-        item = Item(None, self.paths[file], str(number), 0, None)
+        item = Item(None, self.paths[file], str(number), self._repeats.get(file, 0), None)
         try:
             row = parse_json(data, self.limits)
             if not isinstance(row, dict):

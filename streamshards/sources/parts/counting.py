@@ -1,18 +1,26 @@
 """A user's source, which is sought in by counting samples."""
 
 import contextlib
+import inspect
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...core.errors import ConfigError, broken_shard, check_int, describe
+from ...core.errors import (
+    ConfigError,
+    broken_shard,
+    check_int,
+    describe,
+    is_local_fault,
+    local_fault,
+)
 from ...core.masking import mask, without_credentials
 from ...core.node import unknown_length
-from ...core.seeds import scramble, stable_hash
+from ...core.seeds import stable_hash
 from ...core.source import Source
 from ...core.urls import ShardUrl, stem
-from .seeking import Entries, Entry, PartRequest, SeekingSource
+from .seeking import Entries, Entry, PartRequest, SeekingSource, check_count
 
 # A state has at most this many digests of fingerprints, each for a stretch of parts.
 _MOST_DIGESTS = 32
@@ -23,6 +31,11 @@ class CountingSource(SeekingSource):
         if not isinstance(source, Source):
             raise ConfigError(f"ss.source takes an instance of an ss.Source, not {source!r}")
         self._source, self._name = source, type(source).__name__
+        try:
+            inspect.signature(source.read).bind("part", 0)
+        except TypeError:
+            raise ConfigError(f"{self._name}.read() must take a part and a start") from None
+        self._counts: dict[int, int] = {}
         parts = source.parts()
         unordered = isinstance(parts, set | frozenset | str | bytes)
         self._parts = [] if unordered or not isinstance(parts, Iterable) else list(parts)
@@ -45,42 +58,56 @@ class CountingSource(SeekingSource):
             if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
                 raise self._refusal("returns", samples, url)
             cleanup.callback(getattr(samples, "close", lambda: None))
+            number = start - 1
             for number, sample in enumerate(samples, start):
                 request.scope.check()
                 if not isinstance(sample, dict | Exception):
                     raise self._refusal("yields", sample, url)
-                if request.wanted is None or request.wanted(number):
+                if request.wanted is None or request.wanted(number, number):
                     yield _entry(sample, number, url)
-        except (ConfigError, MemoryError):
+        except ConfigError:
             raise
         except Exception as error:
+            if is_local_fault(error):
+                raise local_fault(url, None, "read", describe(error)) from error
             failure = broken_shard(url, describe(error))
             failure.__cause__ = error
             yield failure
+        else:
+            check_count(
+                url, self._counts.get(request.part), number + 1, f"mend {self._name}.count()"
+            )
 
     def count_at(self, part: int) -> int:
         count = self._source.count(self._parts[part])
         if count is None:
             raise unknown_length(f"{self._name}.count() gives no count of {mask(self.urls[part])}")
-        return check_int(f"{self._name}.count()", count, 0)
+        self._counts[part] = check_int(f"{self._name}.count()", count, 0)
+        return self._counts[part]
 
     def identity(self) -> dict[str, Any]:
         return {"parts": self._listing, "fingerprints": self._fingerprints()}
 
-    def salt_at(self, part: int, salt: int) -> int:
-        # The default keys are the same in every part.
-        return scramble(salt, part)
+    def namesakes_before(self, part: int) -> int:
+        return part  # the default keys are the same in every part
 
     def _fingerprints(self) -> dict[str, str]:
         if type(self._source).fingerprint is Source.fingerprint:
             return {}
-        texts = [self._text_of(self._source.fingerprint(p), "fingerprint") for p in self._parts]
+        texts = list(map(self._fingerprint, self._parts))
         size = -(-len(texts) // _MOST_DIGESTS)
         more = f" or one of the next {size - 1}" if size > 1 else ""
         return {
             f"part {n} ({stem(self.urls[n])}){more}": f"{stable_hash(*texts[n : n + size]):016x}"
             for n in range(0, len(texts), size)
         }
+
+    def _fingerprint(self, part: Any) -> str:
+        try:
+            value = self._source.fingerprint(part)
+        except OSError:  # reading will meet the same fault, and `on_error` judges it there
+            value = "unreadable"
+        return self._text_of(value, "fingerprint")
 
     def _text_of(self, value: Any, method: str) -> str:
         text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
@@ -99,7 +126,7 @@ class CountingSource(SeekingSource):
 
 def _entry(sample: dict[str, Any] | Exception, number: int, url: str) -> Entry:
     entry = Entry(number, str(number), None)
-    entry.cursor = 0, number
+    entry.cursor = 0, number, 0
     if isinstance(sample, Exception):
         entry.problem = sample
     else:

@@ -6,31 +6,39 @@ replays that record as far as the last delivered sample, and so knows what is le
 
 from collections import deque
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from ...core.position import State
-from .seeking import Cursor
+from .seeking import Cursor, mark_of
 from .split import ShardSlice
 
-# Events are (kind, account, sample number, detail). The detail of a READ is the cursors of that
+# Events are (kind, account, sample number, detail). The detail of a READ is the traces of that
 # sample and of the next; that of a RELEASED or a BROKE is the clock.
 OPENED, READ, ENDED, RELEASED, BROKE = range(5)
+# A sample's cursor, number, key and size. A bad sample has no key here.
+Trace: TypeAlias = tuple[Cursor, int, str | None, int]
 
 
 class ShardProgress:
     """An open shard as of the last replayed event. `base` places its samples on the clock."""
 
     def __init__(self, work: ShardSlice) -> None:
-        self.work, self.cursor, self.done = work, work.cursor, set(work.done)
-        self.held: dict[int, Cursor] = {}
+        self.work, self.done = work, set(work.done)
+        self.held: dict[int, Trace] = {}
+        self.latest: Trace | None = None
         self.base = 0
         self.ended = False
 
     def dump(self) -> dict[str, Any]:
-        # Cursors only grow, so that of the oldest held sample lies before all that is left.
-        cursor = next(iter(self.held.values()), self.cursor)
-        self.done = {number for number in self.done if number >= cursor[1]}
-        work = replace(self.work, cursor=cursor, done=frozenset(self.done))
+        work = self.work
+        if self.latest:
+            # Cursors only grow, so that of the oldest held sample lies before all that is left.
+            oldest = next(iter(self.held.values()), self.latest)
+            self.done = {number for number in self.done if number >= oldest[0][1]}
+            newest = next(reversed(self.held.values()), self.latest)
+            ends = dict.fromkeys((oldest, newest if self.latest[1] in self.done else self.latest))
+            marks = tuple((n, mark_of(key, size)) for _, n, key, size in ends if key is not None)
+            work = replace(work, cursor=oldest[0], done=frozenset(self.done), marks=marks)
         return {"work": work.dump(), "held": len(self.held), "base": self.base, "ended": self.ended}
 
 
@@ -48,7 +56,7 @@ class Ledger:
         while self._step < step:
             kind, account, number, detail = self.events.popleft()
             if kind == READ:
-                account.held[number], account.cursor = detail
+                account.held[number], account.latest = detail
                 continue
             if kind == RELEASED:
                 del account.held[number]

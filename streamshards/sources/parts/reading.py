@@ -1,23 +1,29 @@
 """The origin and the node that read a rank's parts of a source."""
 
 import contextlib
+import functools
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...core.address import Address
 from ...core.errors import StateError
+from ...core.fingerprints import Identity, digest_of
+from ...core.identity import url_identity
 from ...core.item import Item, boundary
-from ...core.masking import mask
 from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
 from ...core.position import FINISHED, State
 from ...core.recipe import Origin, Reading
-from ...core.seeds import permuted, stable_hash
+from ...core.seeds import permuted, salt_again, stable_hash
+from ...core.urls import local_path
 from .ledger import fresh_state
 from .seeking import Entry, OpenPart, PartRequest, SeekingSource
 from .split import RankAssignment, ShardSlice, deal_again
 from .window import Opener, Window, item_of
+
+_MOST_SIZES = 64
 
 
 class Parts(Origin):
@@ -29,6 +35,16 @@ class Parts(Origin):
 
     def node(self, reading: Reading) -> Node:
         return PartsNode(self._source, reading)
+
+    def identity(self) -> Identity:
+        """The sizes are those of some local files. Only a begun part is sure to matter."""
+        some = self.urls[:: -(-len(self.urls) // _MOST_SIZES)]
+        paths = [path for path in map(local_path, some) if path and os.path.isfile(path)]
+        return Identity(self._listing, digest_of(map(os.path.getsize, paths)))
+
+    @functools.cached_property
+    def _listing(self) -> str:
+        return digest_of(["\n".join(map(url_identity, self.urls))])
 
     def size_on_all_ranks(self) -> str:
         # Not the URLs themselves, which may differ from machine to machine.
@@ -54,13 +70,7 @@ class PartsNode(Node):
             begun = (ShardSlice.load(saved["work"]) for saved in state["open"])
             works = itertools.chain(begun, self._to_come(state, context))
 
-        def start(work: ShardSlice) -> OpenPart:
-            context.scope.check()
-            request = PartRequest(
-                work.shard, work.cursor, work.wanted(), self._needs, context.scope
-            )
-            return OpenPart(self._source, request, context.salt)
-
+        start = functools.partial(self._open_part, context=context)
         with contextlib.closing(Opener(works, start)) as opener:
             if context.by_shard:
                 yield from in_chunks(_part_by_part(opener))
@@ -74,21 +84,28 @@ class PartsNode(Node):
 
     def _fetch_in(self, number: int, places: list[Address], context: StreamContext) -> list[Item]:
         """One reading for all, since a pipe or a compressed shard cannot be sought in."""
-        cursors = dict(places)
-        start = min(cursors.values())
-        request = PartRequest(number, start, cursors.__contains__, self._needs, context.scope)
+        marks = {sample: mark for sample, _, mark in places}
+        start = min(cursor for _, cursor, _ in places)
+        request = PartRequest(number, start, lambda n, _: n in marks, self._needs, context.scope)
+        salt = self._salt(number, context)
         found: dict[int, Item] = {}
-        with contextlib.closing(OpenPart(self._source, request, context.salt)) as part:
-            while len(found) < len(cursors):
+        with contextlib.closing(OpenPart(self._source, request, salt, marks)) as part:
+            while len(found) < len(marks):
                 context.scope.check()
                 if not isinstance(entry := part.next(), Entry):
-                    why = entry.reason if entry else "it has fewer samples than it had"
-                    raise StateError(
-                        f"the samples that were held cannot be read again from {mask(part.url)}: "
-                        f"{why}"
-                    ) from entry
+                    raise StateError(f"the held samples cannot be read again: {entry}") from entry
                 found[entry.number] = item_of(entry, part, None)
-        return [found[sample] for sample in cursors]
+        return [found[sample] for sample in marks]
+
+    def _open_part(self, work: ShardSlice, context: StreamContext) -> OpenPart:
+        context.scope.check()
+        wanted = work.wanted(context.first_order)
+        request = PartRequest(work.shard, work.cursor, wanted, self._needs, context.scope)
+        return OpenPart(self._source, request, self._salt(work.shard, context), dict(work.marks))
+
+    def _salt(self, part: int, context: StreamContext) -> int:
+        repeats = 0 if context.first_order else self._source.namesakes_before(part)
+        return salt_again(context.salt, repeats)
 
     def length(self, context: StreamContext) -> float:
         works = self._to_come(fresh_state(), context)

@@ -2,19 +2,27 @@
 
 import contextlib
 import functools
+import warnings
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ...core.concurrency import CancelScope
-from ...core.errors import BadData, ShardError
+from ...core.errors import BadData, MalformedData, ShardError, StateError
 from ...core.limits import DEFAULT_LIMITS, Limits
+from ...core.masking import mask
 from ...core.members import Need
+from ...core.seeds import repeats_among
 from ...core.source import Source
 from ...core.urls import ShardUrl
 
-# A place from which reading can start: a byte offset, and the number of the sample found there.
-Cursor: TypeAlias = tuple[int, int]
+# A place from which reading can start: a byte offset, the number of the sample found there, and
+# how many lower numbers no sample has.
+Cursor: TypeAlias = tuple[int, int, int]
+START: Cursor = (0, 0, 0)
+# Asked with a sample's number, and with how many samples come before it.
+Wanted: TypeAlias = Callable[[int, int], bool]
 
 
 class Entry:
@@ -37,7 +45,7 @@ class PartRequest(NamedTuple):
 
     part: int
     cursor: Cursor
-    wanted: Callable[[int], bool] | None
+    wanted: Wanted | None
     needs: tuple[Need, ...]
     scope: CancelScope
 
@@ -60,16 +68,22 @@ class SeekingSource(Source):
     def identity(self) -> dict[str, Any]:
         """JSON that must be equal for a state to fit."""
 
-    def salt_at(self, part: int, salt: int) -> int:
-        """For the draws of the part's samples."""
-        return salt
+    def namesakes_before(self, part: int) -> int:
+        """How many earlier parts have the same name and keys, and so would get the same draws."""
+        return self._repeats.get(part, 0)
+
+    @functools.cached_property
+    def _repeats(self) -> dict[int, int]:
+        return repeats_among(self.urls)
 
     def parts(self) -> Sequence[ShardUrl]:
         return self.urls
 
     def read(self, part: Any, start: int) -> Iterator[dict[str, Any] | Exception]:
-        request = PartRequest(self.urls.index(part), (0, 0), start.__le__, (), CancelScope())
-        with contextlib.closing(OpenPart(self, request, 0)) as opened:
+        request = PartRequest(
+            self.urls.index(part), START, lambda _, n: n >= start, (), CancelScope()
+        )
+        with contextlib.closing(OpenPart(self, request, 0, {})) as opened:
             for entry in iter(opened.next, None):
                 if not isinstance(entry, Entry):
                     raise entry
@@ -77,15 +91,74 @@ class SeekingSource(Source):
 
 
 class OpenPart:
-    """`next()` gives an entry, the part's error, or None at the end."""
+    """`next()` gives an entry, the part's error, or None at the end.
 
-    def __init__(self, source: SeekingSource, request: PartRequest, salt: int) -> None:
-        self.number, self.url = request.part, str(source.urls[request.part])
-        self.salt = source.salt_at(request.part, salt)
+    `marks` are those that some samples had when a state was saved, by number.
+    """
+
+    def __init__(
+        self, source: SeekingSource, request: PartRequest, salt: int, marks: dict[int, int]
+    ) -> None:
+        self.number, self.url, self.salt = request.part, str(source.urls[request.part]), salt
         self._cleanup = contextlib.ExitStack()
-        entries = source.entries(request, self._cleanup)
+        if marks and (wanted := request.wanted):
+            entries = self._unchanged(source, request, wanted, marks)
+        else:
+            entries = source.entries(request, self._cleanup)
         self._cleanup.callback(entries.close)
         self.next = functools.partial(next, entries, None)
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _unchanged(
+        self, source: SeekingSource, request: PartRequest, wanted: Wanted, marks: dict[int, int]
+    ) -> Entries:
+        """Also reads the marked samples that are not wanted, only to compare them."""
+        unwanted: set[int] = set()
+
+        def wanted_or_marked(number: int, before: int) -> bool:
+            if number in marks and not wanted(number, before):
+                unwanted.add(number)
+            return number in marks or wanted(number, before)
+
+        def checked(entries: Entries) -> Entries:
+            unseen = dict(marks)
+            with contextlib.closing(entries):
+                for entry in entries:
+                    if not isinstance(entry, Entry):
+                        if unseen == marks and isinstance(entry.__cause__, MalformedData):
+                            raise self._changed(entry.reason)
+                        unseen.clear()
+                    elif entry.number in unseen:
+                        mark = unseen.pop(entry.number)
+                        if not entry.problem and mark != mark_of(entry.key, entry.size):
+                            raise self._changed(f"another sample, {entry.key!r}, is where one was")
+                        if entry.number in unwanted:
+                            continue
+                    yield entry
+            if unseen:
+                raise self._changed("it has fewer samples")
+
+        return checked(source.entries(request._replace(wanted=wanted_or_marked), self._cleanup))
+
+    def _changed(self, how: str) -> StateError:
+        return StateError(
+            f"{mask(self.url)} has changed since the state was saved, so a resume would lose or "
+            f"repeat samples: {how}"
+        )
+
+
+def check_count(url: str, stated: int | None, found: int, remedy: str) -> None:
+    if stated is not None and stated != found:
+        warnings.warn(
+            f"{mask(url)} holds {found} samples but its count says {stated}, so len() is wrong; "
+            f"{remedy}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def mark_of(key: str, size: int) -> int:
+    """Tells a sample from another that has taken its place."""
+    return zlib.crc32(key.encode("utf-8", "surrogatepass"), size & 0xFFFFFFFF) & 0xFFFF

@@ -8,24 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from .seeking import Cursor
+from .seeking import START, Cursor, Wanted
 
 
 @dataclass(frozen=True)
 class ShardSlice:
     """What is left to read of a shard.
 
-    Each share `(period, first, stop)` keeps the samples whose number modulo `period` lies in
-    `range(first, stop)`, and numbers them anew for the next share.
+    Each share `(period, first, stop)` keeps the samples whose place modulo `period` lies in
+    `range(first, stop)`, and counts them anew for the next share. `marks` are for `OpenPart`.
     """
 
     shard: int
     shares: tuple[tuple[int, int, int], ...] = ()
-    cursor: Cursor = (0, 0)
+    cursor: Cursor = START
     done: frozenset[int] = frozenset()
+    marks: tuple[tuple[int, int], ...] = ()
 
-    def wanted(self) -> Callable[[int], bool] | None:
-        return self._wants if self.shares or self.done else None
+    def wanted(self, first_order: bool) -> Wanted | None:
+        """The first order shared by number, which makes the shares of an unsorted tar uneven."""
+        if not (self.shares or self.done or self.marks):
+            return None
+        return (lambda number, _: self._wants(number, number)) if first_order else self._wants
 
     def kept_before(self, number: int) -> int:
         for period, first, stop in self.shares:
@@ -33,23 +37,31 @@ class ShardSlice:
             number = turns * (stop - first) + min(max(rest, first), stop) - first
         return number
 
-    def _wants(self, number: int) -> bool:
-        return number not in self.done and self.kept_before(number + 1) > self.kept_before(number)
+    def _wants(self, number: int, place: int) -> bool:
+        return number not in self.done and self.kept_before(place + 1) > self.kept_before(place)
 
     def dump(self) -> Any:
         if self == ShardSlice(self.shard):
             return self.shard
         shares = [list(share) for share in self.shares]
         done = _pack(self.done, self.cursor[1])
-        return {"shard": self.shard, "shares": shares, "cursor": list(self.cursor), "done": done}
+        cursor, marks = list(self.cursor), [list(mark) for mark in self.marks]
+        return {
+            "shard": self.shard,
+            "shares": shares,
+            "cursor": cursor,
+            "done": done,
+            "marks": marks,
+        }
 
     @classmethod
     def load(cls, saved: Any) -> "ShardSlice":
         if isinstance(saved, int):
             return cls(saved)
-        offset, run = saved["cursor"]
+        offset, run, gaps = [*saved["cursor"], 0][:3]
+        marks = tuple((number, mark) for number, mark in saved.get("marks", ()))
         shares = tuple((period, first, stop) for period, first, stop in saved["shares"])
-        return cls(saved["shard"], shares, (offset, run), _unpack(saved["done"], run))
+        return cls(saved["shard"], shares, (offset, run, gaps), _unpack(saved["done"], run), marks)
 
 
 class RankAssignment:

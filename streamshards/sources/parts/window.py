@@ -15,8 +15,18 @@ from ...core.errors import ShardError, bad_sample, broken_shard, describe
 from ...core.item import Item
 from ...core.position import Position
 from ...core.seeds import uniforms
-from .ledger import BROKE, ENDED, OPENED, READ, RELEASED, Ledger, LedgerPosition, ShardProgress
-from .seeking import Entry, OpenPart
+from .ledger import (
+    BROKE,
+    ENDED,
+    OPENED,
+    READ,
+    RELEASED,
+    Ledger,
+    LedgerPosition,
+    ShardProgress,
+    Trace,
+)
+from .seeking import Entry, OpenPart, mark_of
 from .split import ShardSlice
 
 _AT_ONCE = -(1 << 62)
@@ -25,7 +35,7 @@ _AT_ONCE = -(1 << 62)
 def item_of(entry: Entry | ShardError, part: OpenPart, position: Position | None) -> Item:
     if not isinstance(entry, Entry):
         return Item(None, part.url, None, part.salt, position).fail(entry)
-    address = part.number, (entry.number, entry.cursor)
+    address = part.number, (entry.number, entry.cursor, mark_of(entry.key, entry.size))
     item = Item(entry.sample, part.url, entry.key, part.salt, position, address)
     if isinstance(problem := entry.problem, Exception):
         return item.fail(bad_sample(part.url, entry.key, "read", describe(problem)), problem)
@@ -62,15 +72,20 @@ class Opener:
             self._open.pop().close()
 
 
+def _trace(entry: Entry) -> Trace:
+    return entry.cursor, entry.number, None if entry.problem else entry.key, entry.size
+
+
 class _Lane:
     """An open shard and its next entry."""
 
-    __slots__ = ("account", "head", "is_shared", "order", "shard")
+    __slots__ = ("account", "head", "is_shared", "order", "shard", "trace")
 
     def __init__(self, work: ShardSlice, shard: OpenPart, order: int) -> None:
         self.account, self.shard, self.order = ShardProgress(work), shard, order
         self.is_shared = bool(work.shares)
         self.head: Any = shard.next()
+        self.trace: Trace | None = None  # of the head
 
     def tick(self) -> int:
         if type(self.head) is not Entry:
@@ -168,8 +183,9 @@ class Window:
         else:
             held.append((tick, lane.order, entry, lane))
         lane.head = head = lane.shard.next()
-        cursors = entry.cursor, (head if type(head) is Entry else entry).cursor
-        self._ledger.events.append((READ, lane.account, entry.number, cursors))
+        trace = lane.trace or _trace(entry)
+        lane.trace = _trace(head) if type(head) is Entry else trace
+        self._ledger.events.append((READ, lane.account, entry.number, (trace, lane.trace)))
 
     def _queue(self, lane: _Lane) -> None:
         if lane.head is None:

@@ -7,11 +7,11 @@ sample is left open.
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, NamedTuple
 
 from ...core.members import Need
-from ..parts.seeking import Cursor, Entry
+from ..parts.seeking import Cursor, Entry, Wanted
 from .names import split_name
 from .reader import TarReader
 
@@ -27,7 +27,7 @@ class Pairing:
         url: str,
         *,
         cursor: Cursor,
-        wanted: Callable[[int], bool] | None,
+        wanted: Wanted | None,
         needs: tuple[Need, ...],
         last_dot: bool,
         last_runs: Mapping[str, int],
@@ -49,7 +49,7 @@ class Pairing:
         waiting, closed, cursor = self._waiting, self.closed_keys, self._cursor
         all_met = (1 << len(self._needs)) - 1
         meets: dict[str, int] = {}
-        run = cursor[1] - 1
+        run, gaps = cursor[1] - 1, cursor[2]
         entry: Entry | None = None
         for name, offset, payload, problem in tar:
             parts = split_name(name, last_dot)
@@ -70,8 +70,10 @@ class Pairing:
                 entry = waiting.take(key) if waiting.entries else None
                 if entry is None:
                     if not waiting.entries and not tar.compressed:
-                        cursor = (offset, run)
-                    entry = self._start(run, key, name, all_met)
+                        cursor = (offset, run, gaps)
+                    entry = self._start(run, gaps, key, name, all_met)
+                else:
+                    gaps += 1
             if all_met:
                 if field not in meets:
                     needs = enumerate(self._needs)
@@ -98,8 +100,8 @@ class Pairing:
                 entry.problem = entry.problem or self._unmet(entry)
                 yield waiting.load(entry)
 
-    def _start(self, run: int, key: str, name: str, all_met: int) -> Entry:
-        wanted = self._wanted is None or self._wanted(run)
+    def _start(self, run: int, gaps: int, key: str, name: str, all_met: int) -> Entry:
+        wanted = self._wanted is None or self._wanted(run, run - gaps)
         entry = Entry(run, key, {"__key__": key, "__url__": self._url} if wanted else None)
         if key in self.closed_keys:
             entry.met = all_met

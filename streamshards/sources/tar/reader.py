@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 from zlib import adler32
 
-from ...core.errors import BadData
+from ...core.errors import BadData, MalformedData
 from ...core.limits import Limits
 from ...io.compression import decompress
 from ...io.connection import BLOCK
@@ -180,7 +180,9 @@ class TarReader:
         return self._buffer[self._at : self._at + count]
 
     def _cut(self) -> BadData:
-        return BadData(f"the shard is cut short: it ends at byte {self._base:,} with no end marker")
+        return MalformedData(
+            f"the shard is cut short: it ends at byte {self._base:,} with no end marker"
+        )
 
     def _recognise(self) -> None:
         start = self._peek(512)
@@ -201,7 +203,9 @@ class TarReader:
                 return stated
         size = _number(header[124:136])
         if size is None or not _is_header(header):
-            raise BadData(f"the tar header at byte {self._base + self._at - 512:,} is damaged")
+            raise MalformedData(
+                f"the tar header at byte {self._base + self._at - 512:,} is damaged"
+            )
         return size
 
     def _extend(self, extended: dict[bytes, bytes], kind: int, size: int) -> None:
@@ -239,7 +243,7 @@ class TarReader:
             return False
         if 1024 <= gap <= _LONGEST_GAP and _is_header(block):
             return True
-        raise BadData(
+        raise MalformedData(
             f"the shard is damaged or incomplete: it goes on after the zeros at byte {marker:,}"
         )
 

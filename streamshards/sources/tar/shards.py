@@ -4,11 +4,10 @@ import contextlib
 import functools
 import hashlib
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import BadData, ConfigError, broken_shard, describe
+from ...core.errors import BadData, ConfigError, MalformedData, broken_shard, describe
 from ...core.limits import Limits
 from ...core.masking import mask, without_credentials
 from ...core.members import Need
@@ -17,7 +16,7 @@ from ...core.urls import ShardUrl, local_path
 from ...io.opening import Transport
 from ...io.shard_cache import CachingStream
 from ...io.streams import LocalStream, Stream
-from ..parts.seeking import Entries, PartRequest, SeekingSource
+from ..parts.seeking import Entries, PartRequest, SeekingSource, check_count
 from .counts import Counts
 from .pairing import Pairing, find_last_runs
 from .reader import TarReader
@@ -94,14 +93,15 @@ class _OpenShard:
         except (BadData, OSError) as error:
             if shards.transport.cache and self._path is None:
                 shards.transport.cache.forget(self.url)
-            reason = describe(error)
+            failure = broken_shard(self.url, describe(error))
+            failure.__cause__ = error if isinstance(error, MalformedData) else None
         else:
             if isinstance(self._stream, CachingStream):
                 self._stream.keep()
             if cursor[1] == 0:
                 self._check_count(len(pairing.closed_keys))
             return
-        yield broken_shard(self.url, reason)
+        yield failure
 
     def _last_runs(self) -> dict[str, int]:
         """A plain local file that looks unsorted is paired from its headers."""
@@ -120,10 +120,4 @@ class _OpenShard:
         counts, stated = self._shards.counts, None
         with contextlib.suppress(ConfigError):  # len() tells of counts that cannot be read
             stated = counts.of(self._request.part) if counts.in_use else None
-        if stated is not None and stated != found:
-            warnings.warn(
-                f"{mask(self.url)} holds {found} samples but its count says {stated}, so len() is "
-                "wrong; `streamshards index` counts again",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+        check_count(self.url, stated, found, "`streamshards index` counts again")

@@ -3,15 +3,18 @@
 import dataclasses
 import hashlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError, check_int, import_extra
+from ...core.fingerprints import digest_of, settings_of
 from ...core.item import Chunk, Item
 from ...core.operation import Operation
 from ...core.recipe import Recipe
 from ...core.transform import StageContext, Transform
+from ...sources.map_style import Request
 from . import codec
 from .store import Store
 
@@ -43,10 +46,30 @@ class Cache(Operation):
 
     def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
         inner = tuple(stage for stage in before if isinstance(stage, Transform))
-        origin = recipe.origin.cache_identity()
-        settings = ascii([self.version, origin, *(stage.settings() for stage in inner)])
-        store = Store(Path(self.path), self.shards, self.readonly)
-        return [Cached(inner, self.readonly, settings, store)]
+        shown = [text for stage in inner if (text := stage.settings())]
+        origin, unshown = recipe.origin.cache_identity()
+        carried = [settings for stage in inner for settings in _carried_by(stage)]
+        hidden = unshown + [digest for digest, _ in carried]
+        plain = ascii([self.version, origin, *shown])
+        # Entries of the first release have only the plain text, which is enough if it tells all.
+        trusted = hidden and not recipe.origin.presplit and all(tells for _, tells in carried)
+        recipes = (plain + digest_of(hidden), *[plain] * bool(trusted)) if hidden else (plain,)
+        return [
+            Cached(
+                inner, self.readonly, recipes, Store(Path(self.path), self.shards, self.readonly)
+            )
+        ]
+
+
+def _carried_by(stage: Transform) -> Iterator[tuple[str, bool]]:
+    """For each of its functions that has settings: their digest, and whether `repr` shows them."""
+    for field in dataclasses.fields(stage):
+        if field.repr and callable(function := getattr(stage, field.name)):
+            own_repr = not hasattr(function, "__qualname__") and " object at 0x" not in repr(
+                function
+            )
+            if settings := settings_of(function):
+                yield digest_of(settings), own_repr
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +82,7 @@ class Cached(Transform):
     name = "cache"
     inner: tuple[Transform, ...]
     readonly: bool
-    recipe: str
+    recipes: tuple[str, ...]  # entries are written under the first, and found under any
     store: Store = dataclasses.field(repr=False)
 
     @property
@@ -79,19 +102,21 @@ class Cached(Transform):
         return manifest + [path for stage in self.inner for path in stage.files_read(item)]
 
     def settings(self) -> str:
-        return self.recipe
+        return self.recipes[0]
 
     def run(self, items: Chunk, context: StageContext) -> None:
         misses: dict[Item, tuple[bytes, list[Any]]] = {}
         for item in items:
             try:
-                key, stamps = self._key(item), [_stamp(path) for path in self.files_read(item)]
-                entry = self.store.get(key, codec.decode)
+                keys, stamps = self._keys(item), [_stamp(path) for path in self.files_read(item)]
+                entry = next(
+                    filter(None, (self.store.get(key, codec.decode) for key in keys)), None
+                )
                 # A file that is gone cannot be read again, so what was made of it still stands.
                 if entry and all(now in (then, None) for now, then in zip(stamps, entry["stamps"])):
                     item.value, item.url, item.key = entry["value"], entry["url"], entry["key"]
                 else:
-                    misses[item] = key, stamps
+                    misses[item] = keys[0], stamps
             except Exception as error:
                 self.blame(item, error, context)
         for stage in self.inner:
@@ -104,10 +129,14 @@ class Cached(Transform):
                 except Exception as error:
                     self.blame(item, error, context)
 
-    def _key(self, item: Item) -> bytes:
-        # A map-style dataset's request also holds the epoch, which must not cause a miss.
-        given = codec.encode(item.value if isinstance(item.value, dict) else item.key)
-        return hashlib.sha256(self.recipe.encode() + given).digest()
+    def _keys(self, item: Item) -> list[bytes]:
+        given = item.value
+        if isinstance(given, Request):  # whose epoch must not cause a miss
+            given = item.key if given.owner is None else [given.owner, item.key]
+        elif not isinstance(given, dict):
+            given = [digest_of(settings_of(given)), item.key]
+        encoded = codec.encode(given)
+        return [hashlib.sha256(recipe.encode() + encoded).digest() for recipe in self.recipes]
 
 
 def _stamp(path: str) -> list[int] | None:

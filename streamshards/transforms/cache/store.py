@@ -16,7 +16,7 @@ T = TypeVar("T")
 FORMAT = 1
 _DESCRIPTION = "cache.json"
 _OWN_FILE = re.compile(r"\d+\.lmdb(-lock)?|\.?cache\.json.*")
-_FIRST_MAP_SIZE = 64 << 20
+_FIRST_MAP_SIZE, _READERS = 64 << 20, 1024
 
 # LMDB allows a process one handle on a file, and none that came through a fork.
 _open_files: weakref.WeakValueDictionary[str, "_File"] = weakref.WeakValueDictionary()
@@ -73,18 +73,26 @@ class _File:
         self._env = self._opened_as = None
         if not exists and not write:
             return False
+        if locking := os.access(os.path.dirname(self._path), os.W_OK):
+            _reserve(f"{self._path}-lock")
         self._env = self._lmdb.open(
             self._path,
             subdir=False,
             readonly=not write,
-            lock=os.access(os.path.dirname(self._path), os.W_OK),
+            lock=locking,
             map_size=_FIRST_MAP_SIZE,
-            max_readers=1024,
+            max_readers=_READERS,
             sync=False,
         )
         self._env.reader_check()  # frees the slots of killed readers
         self._opened_as, self._writable = (os.getpid(), os.stat(self._path).st_ino), write
         return True
+
+
+def _reserve(lock_file: str) -> None:
+    """LMDB maps its lock file, and a page that a full disk cannot supply would be a SIGBUS."""
+    with open(lock_file, "ab") as file:
+        file.write(bytes(max(0, 64 * (_READERS + 2) - file.tell())))
 
 
 class Store:

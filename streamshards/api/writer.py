@@ -3,15 +3,17 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import ConfigError, SampleError, check_int, describe
-from ...core.urls import is_shard_name
-from ...io.atomic import atomic_file, write_json
-from .counts import SIZES_FILE
-from .names import is_last_dot, split_name
+from ..core.errors import ConfigError, SampleError, check_int, describe
+from ..core.urls import is_shard_name
+from ..io.atomic import atomic_file, write_json
+from ..sources.tar.counts import SIZES_FILE
+from ..sources.tar.names import is_last_dot, split_name
+from .pipeline import Pipeline
 
 
 def write(
@@ -27,6 +29,7 @@ def write(
     Bytes are stored as they are; other values are encoded by their extension, as webdataset
     does. The same samples give the same bytes, and a shard appears only when it is whole.
     A folder that holds shards is refused, and so is a key that would not be read back.
+    A pipeline is written whole, whichever rank this is.
 
         ss.write([{"__key__": "a", "jpg": jpeg_bytes, "txt": "a cat"}], "shards")
     """
@@ -39,7 +42,7 @@ def write(
     if folder.is_dir() and any(is_shard_name(path.name) for path in folder.iterdir()):
         raise ConfigError(f"{folder} holds shards already; remove them or name another folder")
     sizes: dict[str, int] = {}
-    remaining = iter(samples)
+    remaining = _all_of(samples) if isinstance(samples, Pipeline) else iter(samples)
     for first in remaining:
         path = folder / f"{len(sizes):05d}.tar"
         keys: set[str] = set()
@@ -57,6 +60,17 @@ def write(
         raise ConfigError("there is no sample to write")
     write_json(folder / SIZES_FILE, sizes)
     return [str(folder / name) for name in sizes]
+
+
+def _all_of(pipeline: Pipeline) -> Iterator[Any]:
+    if (ranks := pipeline.loader().world_size) > 1:
+        warnings.warn(
+            f"this is one of {ranks} ranks, but ss.write writes all of a pipeline; for this "
+            "rank's share only, give it pipeline.loader()",
+            stacklevel=3,
+        )
+    with pipeline.loader(rank=0, world_size=1) as loader:
+        yield from loader
 
 
 def _encode(
