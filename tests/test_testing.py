@@ -32,7 +32,9 @@ class ForgetsABucket(ByLength):
 
 
 def test_an_operator_that_forgets_a_counter_fails_at_the_first_step_that_differs(paths):
-    with pytest.raises(AssertionError, match="step 3 differs on rank 0 of 1, resumed after step 2"):
+    with pytest.raises(
+        AssertionError, match="step 3 differs on rank 0 of 1, resumed after step 2.*'number'"
+    ):
         ss.testing.check_resume(ss.source(Lines(paths)).apply(ForgetsItsNumber()))
 
 

@@ -65,40 +65,36 @@ class EpochNode(Wrapper):
             with opened(self.upstream, _of_input(context), None) as chunks:
                 yield from chunks
             return
-        epoch, left = (state["epoch"], state["left"]) if state else (0, quota)
-        if behind := max(0, left + (context.epoch - epoch - 1) * quota) * (context.epoch > epoch):
+        epoch, (behind, left) = context.epoch, _standing(state, quota, context.epoch)
+        if behind:
             log.warning(
                 "reading past %d samples to reach epoch %d; load_state_dict gets there at once",
                 behind,
-                context.epoch,
+                epoch,
             )
         inner: Position = StoredPosition(inner_state(state))
 
         def close_epoch(out: Chunk) -> None:
             nonlocal epoch, left
             epoch, left = epoch + 1, quota
-            if epoch > context.epoch:
-                out.append(boundary(NestedPosition({"epoch": epoch, "left": left}, (inner,))))
+            out.append(boundary(NestedPosition({"epoch": epoch, "left": left}, (inner,))))
 
         out: Chunk = []
-        if not left:
+        if not left and not behind:
             close_epoch(out)
         with opened(self.upstream, _of_input(context), inner_state(state)) as chunks:
             for chunk in chunks:
                 for item in chunk:
-                    left -= item.value is not None
-                    if item.position is not None:
-                        inner = item.position
-                        item.position = NestedPosition({"epoch": epoch, "left": left}, (inner,))
-                    if epoch >= context.epoch:
-                        out.append(item)
-                    elif item.error and not (
-                        context.skipping and isinstance(item.error, DataError)
-                    ):
-                        raise item.error
+                    inner = inner if item.position is None else item.position
+                    if behind:
+                        behind -= item.value is not None
+                        _pass_over(item, inner, context)
                     else:
-                        inner.settle()
-                    if not left:
+                        left -= item.value is not None
+                        if item.position is not None:
+                            item.position = NestedPosition({"epoch": epoch, "left": left}, (inner,))
+                        out.append(item)
+                    if not left and not behind:
                         close_epoch(out)
                 yield out
                 out = []
@@ -116,20 +112,29 @@ class EpochNode(Wrapper):
         return _share(self._samples, context)
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
-        count = len(states)
-        places = [
-            (state["epoch"], state["left"])
-            if state
-            else (0, _share(self._samples, replace(context, rank=rank, world_size=count)))
-            for rank, state in enumerate(states)
-        ]
-        first = min(epoch for epoch, _ in places)
-        left = sum(left for epoch, left in places if epoch == first)
+        quotas = (len(range(rank, self._samples, len(states))) for rank in range(len(states)))
+        standings = [_standing(*each, context.epoch) for each in zip(states, quotas)]
+        behind, left = (_share(sum(column), context) for column in zip(*standings))
         inner = self.upstream.rescale(list(map(inner_state, states)), _of_input(context))
-        return {"epoch": first, "left": _share(left, context), "inner": [inner]}
+        return {"epoch": context.epoch, "left": left, "behind": behind, "inner": [inner]}
 
     def signature(self) -> Any:
         return {"epoch_samples": self._samples, "of": self.upstream.signature()}
+
+
+def _standing(state: State, quota: int, epoch: int) -> tuple[int, int]:
+    """How many samples of earlier epochs are to be passed over, and how many this one lacks."""
+    state = state or {"epoch": 0, "left": quota}
+    behind, later = state.get("behind", 0), epoch - state["epoch"]
+    if later > 0:
+        return behind + state["left"] + (later - 1) * quota, quota
+    return behind, 0 if later else state["left"]
+
+
+def _pass_over(item: Item, position: Position, context: StreamContext) -> None:
+    if item.error and not (context.skipping and isinstance(item.error, DataError)):
+        raise item.error
+    position.settle()
 
 
 def _of_input(context: StreamContext) -> StreamContext:

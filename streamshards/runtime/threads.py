@@ -18,6 +18,7 @@ from ..core.concurrency import CancelScope
 from ..distributed.ranks import local_world_size
 
 _PATIENCE = 2.0
+_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def share_of_cores(world_size: int) -> int:
@@ -29,7 +30,7 @@ def share_of_cores(world_size: int) -> int:
             # A launcher that binds each rank to some cores has them all itself.
             shared = max(own, len(os.sched_getaffinity(os.getppid())))
     with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = _QUOTA.read_text().split()
         shared = min(shared, math.ceil(int(quota) / int(period)))
     return max(1, min(own, shared // local_world_size(world_size)))
 

@@ -138,3 +138,41 @@ def test_the_trainer_resumes_from_every_checkpoint(paths, tmp_path):
     assert len(whole) == 10
     for step in range(1, 5):
         assert train("again", str(tmp_path / f"whole/checkpoint-{step}")) == whole[2 * step :]
+
+
+@pytest.mark.parametrize("task", ["tokens", "classes"])
+def test_padding_adds_nothing_to_the_trainers_loss(task, tmp_path):
+    import transformers
+
+    from streamshards.adapters.trainer import Trainer
+
+    rows = [{"input_ids": torch.tensor([n, 2 * n, 7])} for n in range(3)]
+    rows = [
+        {**row, "labels": row["input_ids"] if task == "tokens" else n % 2}
+        for n, row in enumerate(rows)
+    ]
+    kind = (
+        transformers.GPT2LMHeadModel
+        if task == "tokens"
+        else transformers.GPT2ForSequenceClassification
+    )
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0)
+    config = transformers.GPT2Config(
+        vocab_size=9, n_layer=1, n_head=1, n_embd=4, pad_token_id=8, **no_dropout
+    )
+
+    def weights_after(pipeline, even):
+        torch.manual_seed(0)
+        model = kind(config)
+        args = transformers.TrainingArguments(
+            tmp_path, max_steps=1, use_cpu=True, optim="sgd", learning_rate=1, save_strategy="no"
+        )
+        if pipeline:
+            Trainer(model, args, loader=pipeline.loader(even=even)).train()
+        return torch.cat([each.flatten() for each in model.parameters()])
+
+    batches = ss.samples(rows).batch(4)
+    assert torch.allclose(weights_after(batches, "pad"), weights_after(batches, "off"), atol=1e-6)
+    filler = batches.map(lambda batch: {**batch, "__valid__": batch["__valid__"] & False})
+    assert weights_after(filler, "off").equal(weights_after(None, "off"))
+    assert not weights_after(batches, "off").equal(weights_after(None, "off"))

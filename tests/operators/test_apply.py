@@ -182,6 +182,35 @@ def test_other_settings_or_data_never_resume_in_silence(tmp_path):
         rest(lines.apply(ByLength(4)), state)
 
 
+def test_the_default_state_leaves_the_settings_to_the_resumed_run(lines):
+    _, state = after_steps(lines.apply(Windows(10)), 9)
+    with pytest.raises(ss.StateError, match="Windows does not do again"):
+        rest(lines.apply(Windows(200)), state)
+
+
+def test_defaultdicts_and_counters_keep_their_kind(lines):
+    class Tally(ss.Operator):
+        def __init__(self):
+            self.by_end, self.counts = collections.defaultdict(list), collections.Counter()
+
+        def push(self, sample):
+            self.by_end[sample["text"][-1]].append(sample["__key__"])
+            self.counts[sample["text"][:3]] += 1
+            yield len(self.by_end), self.counts.total()
+
+    ss.testing.check_resume(lines.apply(Tally()), world_sizes=[1])
+
+
+def test_an_item_may_not_leave_in_the_next_shard(tmp_path):
+    class Sloppy(ByLength):
+        def flush(self):
+            yield from self.waiting.values()
+
+    loader = ss.source(Lines(write_lines(tmp_path, [1, 9]))).apply(Sloppy(4)).loader()
+    with pytest.raises(ss.ConfigError, match="flush.. must leave the operator empty"), loader:
+        list(loader.by_shard())
+
+
 def test_each_pass_runs_its_own_copy(lines):
     operator = Number()
     pipeline = lines.apply(operator)
@@ -218,7 +247,11 @@ def test_statistics_count_what_it_delivers_drops_and_skips(tmp_path):
                 yield sample
 
     path = save(tmp_path / "lines", b"aa\nbb\naa\nbad\n" * 20)
-    for operator, counts in [(Distinct(), (2, 58, 20)), (Windows(10), (60, 0, 20))]:
+    for operator, counts in [
+        (Distinct(), (2, 58, 20)),
+        (Windows(10), (60, 0, 20)),
+        (Windows(1), (60, 0, 20)),
+    ]:
         with ss.source(Lines([path])).apply(operator).loader(on_error="skip") as loader:
             list(loader)
             stats = loader.stats()

@@ -49,6 +49,10 @@ def test_a_failure_skips_the_whole_sample(shards):
         assert [(skip.key, skip.stage) for skip in loader.skipped] == [("0-1", "flat_map")]
 
 
+def test_an_exception_among_the_results_is_one_bad_sample():
+    assert run(ss.samples([0]).flat_map(lambda _: [1, ValueError(), 2]), on_error="skip") == [1, 2]
+
+
 def test_mistakes_are_named(shards, tmp_path):
     with pytest.raises(ss.StreamShardsError, match="must return a list of items, not {"):
         run(shards.flat_map(lambda sample: sample), on_error="skip")

@@ -56,6 +56,20 @@ def test_without_counts_the_length_is_not_guessed(tmp_path):
         len(ss.source(Lines(write_lines(tmp_path, [3]))).loader())
 
 
+def test_a_wrong_count_is_reported(tmp_path):
+    class Miscounted(Lines):
+        def count(self, part):
+            return 7
+
+    with pytest.warns(RuntimeWarning, match="holds 3 samples but its count says 7"):
+        run(ss.source(Miscounted(write_lines(tmp_path, [3]))))
+
+
+def test_a_part_with_no_fingerprint_to_take_is_a_broken_shard(tmp_path):
+    pipeline = ss.source(KnownLines([tmp_path / "gone", *write_lines(tmp_path, [2])]))
+    assert texts(run(pipeline, on_error="skip-shards")) == ["0-0", "0-1"]
+
+
 def test_it_resumes_at_every_step(tmp_path):
     pipeline = ss.source(Lines(write_lines(tmp_path, [9, 4, 12]))).shuffle(6).map(draw, rng=True)
     check_resume_at_every_step(pipeline.batch(3))

@@ -99,9 +99,12 @@ class PartsNode(Node):
 
     def _open_part(self, work: ShardSlice, context: StreamContext) -> OpenPart:
         context.scope.check()
-        wanted = work.wanted(context.first_order)
+        places: dict[int, int] = {}
+        wanted = work.wanted(places, context.first_order)
         request = PartRequest(work.shard, work.cursor, wanted, self._needs, context.scope)
-        return OpenPart(self._source, request, self._salt(work.shard, context), dict(work.marks))
+        part = OpenPart(self._source, request, self._salt(work.shard, context), dict(work.marks))
+        part.places = places
+        return part
 
     def _salt(self, part: int, context: StreamContext) -> int:
         repeats = 0 if context.first_order else self._source.namesakes_before(part)

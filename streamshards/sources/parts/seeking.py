@@ -100,6 +100,7 @@ class OpenPart:
         self, source: SeekingSource, request: PartRequest, salt: int, marks: dict[int, int]
     ) -> None:
         self.number, self.url, self.salt = request.part, str(source.urls[request.part]), salt
+        self.places: dict[int, int] = {}  # see `ShardSlice.wanted`
         self._cleanup = contextlib.ExitStack()
         if marks and (wanted := request.wanted):
             entries = self._unchanged(source, request, wanted, marks)

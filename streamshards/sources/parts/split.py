@@ -25,20 +25,27 @@ class ShardSlice:
     done: frozenset[int] = frozenset()
     marks: tuple[tuple[int, int], ...] = ()
 
-    def wanted(self, first_order: bool) -> Wanted | None:
-        """The first order shared by number, which makes the shares of an unsorted tar uneven."""
-        if not (self.shares or self.done or self.marks):
-            return None
-        return (lambda number, _: self._wants(number, number)) if first_order else self._wants
+    def wanted(self, places: dict[int, int], first_order: bool) -> Wanted | None:
+        """Notes in `places` where in this slice each wanted sample of a shared shard stands."""
+
+        def wants(number: int, place: int) -> bool:
+            # Shares by number, as in the first order, are uneven in an unsorted tar.
+            place = number if first_order else place
+            if number in self.done or self.kept_before(place + 1) == (
+                kept := self.kept_before(place)
+            ):
+                return False
+            if self.shares:
+                places[number] = kept
+            return True
+
+        return wants if self.shares or self.done or self.marks else None
 
     def kept_before(self, number: int) -> int:
         for period, first, stop in self.shares:
             turns, rest = divmod(number, period)
             number = turns * (stop - first) + min(max(rest, first), stop) - first
         return number
-
-    def _wants(self, number: int, place: int) -> bool:
-        return number not in self.done and self.kept_before(place + 1) > self.kept_before(place)
 
     def dump(self) -> Any:
         if self == ShardSlice(self.shard):

@@ -90,9 +90,8 @@ class _Lane:
     def tick(self) -> int:
         if type(self.head) is not Entry:
             return _AT_ONCE
-        account = self.account
         number: int = self.head.number
-        return account.base + (account.work.kept_before(number) if self.is_shared else number)
+        return self.account.base + (self.shard.places[number] if self.is_shared else number)
 
 
 class Window:
@@ -178,6 +177,8 @@ class Window:
 
     def _hold(self, lane: _Lane, tick: int) -> None:
         entry, held = lane.head, self._held
+        if lane.is_shared:
+            del lane.shard.places[entry.number]
         if held and (tick, lane.order) < held[-1]:
             insort(held, (tick, lane.order, entry, lane))
         else:
