@@ -18,7 +18,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, describe
 from ..distributed.ranks import variable
-from ..distributed.torchrun import finish_with_peers
+from ..distributed.torchrun import ending_together
 from ..jobs.caption.huggingface import DEFAULT_MODEL, DTYPES, HuggingFaceCaptioner
 from ..jobs.caption.job import CaptionError, caption
 from . import common
@@ -69,6 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    with ending_together():
+        return _run(options)
+
+
+def _run(options: argparse.Namespace) -> int:
     names = (*_JOB, *(field.name for field in dataclasses.fields(HuggingFaceCaptioner)))
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if options.captioner:
@@ -94,7 +99,6 @@ def run(options: argparse.Namespace) -> int:
     if failure:
         common.say(*f"streamshards: {failure}".split("\n"), file=sys.stderr)
     sys.stdout.flush()
-    finish_with_peers(failed=failure is not None)
     return common.FAULTS if failure else common.OK
 
 

@@ -20,7 +20,7 @@ from ..core.errors import BadData, ConfigError, Skip, broken_shard, describe
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.urls import local_path, name_parts
-from ..io.atomic import write_json
+from ..io.atomic import local_output, write_json
 from ..io.opening import Transport
 from ..sources.tar.counts import SIZES_FILE, read_object
 from ..sources.tar.names import is_last_dot, split_name
@@ -30,17 +30,16 @@ from . import common
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_shards(parser, pairs=False)
-    parser.add_argument(
-        "--out", type=Path, help="(default: sizes.json in the shards' common folder)"
-    )
+    parser.add_argument("--out", help="(default: sizes.json in the shards' common folder)")
     parser.add_argument("--workers", type=common.positive, default=8, help="(default: 8)")
     common.add_output(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    out = local_output(options.out) if options.out else None
     urls: list[str] = list(dict.fromkeys(list_shards(common.spec_of(options))))
     names, folder = _names(urls)
-    out = options.out or (folder and folder / SIZES_FILE)
+    out = out or (folder / SIZES_FILE if folder else None)
     if not out:
         raise ConfigError("the shards are not local, so name the file with --out")
     transport, scope = Transport(options.retries, options.timeout), CancelScope()

@@ -9,6 +9,7 @@ import argparse
 import base64
 import html
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..api.starters import list_shards, shards
 from ..core.errors import BadData, ConfigError, Skip
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask, printable
-from ..io.atomic import atomic_file
+from ..io.atomic import atomic_file, local_output
 from ..transforms.tables.join import SideFiles
 from . import common
 
@@ -54,9 +55,7 @@ dt, small, i {{ opacity: .7 }}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_shards(parser)
     parser.add_argument("--captions", type=Path, metavar="DIR", help="a caption job's output")
-    parser.add_argument(
-        "--out", type=Path, default=Path("preview.html"), help="(default: %(default)s)"
-    )
+    parser.add_argument("--out", default="preview.html", help="(default: %(default)s)")
     parser.add_argument("--samples", type=common.positive, default=60, help="(default: 60)")
     common.add_output(parser, reports=False)
 
@@ -64,29 +63,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.captions and not options.captions.is_dir():
         raise ConfigError(f"--captions takes a folder, and {options.captions} is none")
-    if options.out.is_dir():
-        raise ConfigError(
-            f"--out names the page to write; for a job's folder use --captions {options.out}"
-        )
+    out = local_output(options.out)
+    if out.is_dir():
+        raise ConfigError(f"--out names the page to write; for a job's folder use --captions {out}")
     urls = list_shards(common.spec_of(options))
     captions = options.captions and SideFiles(options.captions, urls, DEFAULT_LIMITS)
     pipeline = shards(urls, **common.shard_options(options))
     faults: list[Skip] = []
+    unjoined: dict[str, str] = {}
     with common.lenient_loader(
         pipeline.decode_image(transform=_thumbnail).alt_text(missing="empty")
     ) as loader:
         samples = common.first_samples(loader, options.samples, faults)
-        cards = [_card(each, captions) for each in common.progress(samples, options, "samples")]
-    listed = "".join(f"<li>{_text(common.fault_line(fault))}</li>" for fault in faults)
+        shown = common.progress(samples, options, "samples")
+        cards = [_card(each, captions, unjoined) for each in shown]
+    lines = [*map(common.fault_line, faults), *unjoined.values()]
+    listed = "".join(f"<li>{_text(line)}</li>" for line in lines)
     page = _PAGE.format(
         title=f"{len(cards)} samples",
         cards="\n".join(cards),
-        faults=f"<h2>Left out</h2><ul>{listed}</ul>" if faults else "",
+        faults=f"<h2>Left out</h2><ul>{listed}</ul>" if lines else "",
     )
-    with atomic_file(options.out) as file:
+    with atomic_file(out) as file:
         file.write(page.encode())
-    common.say(*map(common.fault_line, faults), f"{len(cards)} samples in {options.out}")
-    return common.FAULTS if any(fault.key is None for fault in faults) or not cards else common.OK
+    common.say(*lines, f"{len(cards)} samples in {out}")
+    # A missing file is named too, but the job may only not have come that far.
+    damaged = any(os.path.exists(captions.path(url)) for url in unjoined)
+    broken = any(fault.key is None for fault in faults)
+    return common.FAULTS if damaged or broken or not cards else common.OK
 
 
 def _thumbnail(image: Image.Image) -> tuple[str, int, int]:
@@ -96,13 +100,14 @@ def _thumbnail(image: Image.Image) -> tuple[str, int, int]:
     return base64.b64encode(out.getvalue()).decode(), *size
 
 
-def _card(sample: dict[str, Any], captions: SideFiles | None) -> str:
+def _card(sample: dict[str, Any], captions: SideFiles | None, unjoined: dict[str, str]) -> str:
+    """`unjoined` gets the reason for each shard whose captions cannot be shown."""
     fields = [("alt-text", sample["text"])]
     if captions:
         try:
             record = captions.records(sample["__url__"]).get(sample["__key__"])
-        except BadData:
-            record = None
+        except BadData as error:
+            record, unjoined[sample["__url__"]] = None, f"{mask(sample['__url__'])}: {error}"
         fields += record.items() if isinstance(record, dict) else [("caption", "")]
     rows = "".join(
         f'<dt>{_text(name)}</dt><dd dir="auto">{_text(value) or "<i>none</i>"}</dd>'

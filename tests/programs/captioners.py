@@ -1,5 +1,6 @@
 """A small sampling model for tests of the job. Variables make it slow, or kill it."""
 
+import atexit
 import os
 import signal
 import time
@@ -49,3 +50,19 @@ class Sampler:
         with path.open("a") as file:
             file.write(" ".join(map(str, words)) + "\n")
         return existed
+
+
+class Gated(Sampler):
+    """Works once the file `go` is in NOTES. Its process notes the outputs there at its end."""
+
+    settings = {"model": "Sampler"}  # noqa: RUF012
+
+    def __init__(self):
+        super().__init__()
+        out = Path(os.environ["NOTES"], "out")
+        atexit.register(lambda: self._note("ends", len(list(out.glob("*.json")))))
+
+    def generate(self, inputs):
+        while not Path(os.environ["NOTES"], "go").exists():
+            time.sleep(0.01)
+        return super().generate(inputs)

@@ -1,42 +1,28 @@
-"""`ss.caption`: plans the job, runs it on an engine, and sums it up."""
+"""`ss.caption`: checks the job's arguments and runs this rank's part."""
 
 import contextlib
 import dataclasses
+import functools
 import os
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...api.starters import Spec, list_shards, shards
 from ...core.errors import ConfigError, StreamShardsError, check_choice, check_int, check_names
-from ...core.masking import mask, printable
-from ...distributed.ranks import find_ranks
+from ...core.masking import printable
+from ...distributed.torchrun import ending_together
+from ...io.atomic import local_output
 from .captioner import as_captioner, settings_of
-from .folder import RECORDS, Folder, Task
+from .folder import Folder
 from .huggingface import DEFAULT_MODEL, HuggingFaceCaptioner
-from .progress import Bar
+from .job_input import JobInput
+from .rank_run import RankRun, Summary
 from .ray_engine import RayEngine
-from .worker import Outcome, Worker
+from .share import find_share
+from .task import tasks_of
+from .worker import Worker
 
 _MODEL_OPTIONS = {field.name for field in dataclasses.fields(HuggingFaceCaptioner)}
 _SHARD_OPTIONS = {"split", "require", "retries", "timeout", "cache_dir", "cache_size", "limits"}
-
-
-@dataclass
-class Summary:
-    """This rank's part of the job. `seconds` leaves out the loading of the model."""
-
-    rank: int = 0
-    world_size: int = 1
-    done: int = 0
-    already_done: int = 0
-    failed: dict[str, str] = dataclasses.field(default_factory=dict)
-    captions: int = 0
-    skipped: int = 0
-    seconds: float = 0.0
-    waited_for_data: float = 0.0
 
 
 class CaptionError(StreamShardsError):
@@ -76,6 +62,7 @@ def caption(
 
     Run again after a kill, it gives the bytes of an unbroken run. Bad samples are skipped and
     recorded. Broken shards are left undone, and raise CaptionError once the rest is finished.
+    So does a job that skips every sample.
     """
     check_choice("engine", engine, "local", "ray")
     if actors is not None and (check_int("actors", actors) and engine != "ray"):
@@ -87,38 +74,28 @@ def caption(
         spec, **{name: shard_options[name] for name in {"limits"} & {*shard_options}}
     )
     shards(urls[:1], **shard_options)  # checks them before the model is loaded
-    everything = _tasks(urls)
+    everything = tasks_of(urls)
     settings = {
         **settings_of(captioner),
         "field": field,
         "seed": check_int("seed", seed, -(1 << 63)),
         "split": shard_options.get("split", "first-dot"),
     }
-    folder = Folder(Path(out).expanduser().absolute(), settings)
-    # Ray spreads the work itself, so the variables of whatever started its driver do not count.
-    if engine == "ray" and rank is None and world_size is None:
-        rank, world_size = 0, 1
-    summary = Summary(*find_ranks(rank, world_size, job=True)[:2])
-    mine = everything[summary.rank :: summary.world_size]
-    to_do = folder.to_do(mine, overwrite)
-    summary.already_done = len(mine) - len(to_do)
-    worker = Worker(captioner, folder, check_int("batch_size", batch_size), workers, shard_options)
-    with contextlib.ExitStack() as stack:
-        ray = None
-        if to_do and engine == "ray":
-            ray = RayEngine(worker, actors, use_gpus=options.get("device") != "cpu")
-            stack.callback(ray.close)
-            ray.load(len(to_do))
-        elif to_do:
-            worker.load()
-        # Only now: a model that does not load must not claim the folder.
-        if mine:
-            with folder.writing():
-                folder.begin(everything, to_do, batch_size)
-        if to_do:
-            bar = stack.enter_context(contextlib.closing(Bar(len(to_do), progress)))
-            outcomes = ray.run(to_do) if ray else worker.run(to_do, bar.on_batch)
-            _sum_up(stack.enter_context(contextlib.closing(outcomes)), summary, bar)
+    folder = Folder(local_output(out).absolute(), settings)
+    batch_size = check_int("batch_size", batch_size)
+    worker = Worker(captioner, folder, batch_size, workers, JobInput(shard_options))
+    ray = None
+    if engine == "ray":
+        ray = functools.partial(RayEngine, worker, actors, options.get("device") != "cpu")
+        # Ray spreads the work itself, so the variables of whatever started its driver do not count.
+        if rank is None and world_size is None:
+            rank, world_size = 0, 1
+    with ending_together() if rank is None else contextlib.nullcontext():
+        folder.check_settings(overwrite)
+        with folder.writing():
+            everything = folder.roster.settle_names(everything)
+        share = find_share(everything, rank, world_size)
+        summary = RankRun(worker, everything, share, overwrite).run(ray, progress)
     if summary.failed:
         raise CaptionError(summary)
     return summary
@@ -132,32 +109,3 @@ def _captioner(model: Any, options: dict[str, Any]) -> Any:
     if options:
         raise ConfigError(f"with your own captioner, set {', '.join(sorted(options))} on it")
     return as_captioner(model)
-
-
-def _tasks(urls: list[Any]) -> list[Task]:
-    tasks: dict[str, Task] = {}
-    for url in urls:
-        # Absolute, since a Ray actor has another working folder.
-        place = os.path.abspath(url) if url.is_path else str(url)
-        task = Task(place, url.name)
-        if ".." in task.name.split("/") or task.name.startswith(RECORDS):
-            raise ConfigError(f"the shard {mask(url)!r} has a name that would leave the folder")
-        if (other := tasks.setdefault(task.name, task)) is not task:
-            raise ConfigError(
-                f"{mask(other.url)} and {mask(url)} would both be written to {task.name}.json; "
-                "name the folder that holds them both, or caption them into different folders"
-            )
-    return list(tasks.values())
-
-
-def _sum_up(outcomes: Iterator[Outcome], summary: Summary, bar: Bar) -> None:
-    for outcome in outcomes:
-        if outcome.failure is None:
-            summary.done += 1
-        else:
-            summary.failed[mask(outcome.task.url)] = outcome.failure
-        summary.captions += outcome.captions
-        summary.skipped += outcome.skipped
-        summary.waited_for_data += outcome.waited
-        summary.seconds = time.perf_counter() - bar.start
-        bar.on_shard(outcome.captions)

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ...core.errors import StreamShardsError, import_extra
-from .folder import Task
+from .task import Task
 from .worker import Outcome, Worker
 
 _MOST_DEATHS = 4  # on one shard, or for each actor in a row while loading
@@ -71,7 +71,7 @@ class RayEngine:
                     continue
                 outcome = Outcome(task, failure=f"{_MOST_DEATHS} actors died on it")
                 with self._worker.folder.writing():
-                    self._worker.folder.fail(task, str(outcome.failure))
+                    self._worker.folder.files(task.name).fail(task, str(outcome.failure))
             if outcome:
                 left -= 1
                 yield outcome

@@ -11,28 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cachetools import LRUCache
-
 from ...core.errors import BadData
 from ...core.item import Item
 from ...core.limits import Limits
 from ...core.transform import StageContext, Transform
 from ...core.urls import local_path, name_parts
+from ...io.fingerprint import Stamp, file_stamp
 from ...io.text import parse_json
-
-_KEPT_BYTES = 64 << 20
-_KEPT_AT_LEAST = 32  # a shuffle draws on this many shards at once
+from .open_files import OpenFiles
+from .provenance import Provenance
 
 
 class SideFiles:
-    """Finds and parses the files, and keeps the latest."""
+    """Finds, checks and parses the files."""
 
     def __init__(self, folder: Path, urls: Sequence[str], limits: Limits) -> None:
         self._folder, self._urls, self._limits = folder, urls, limits
-        self._parsed: LRUCache[tuple[Path, int], tuple[Any, int]] = LRUCache(
-            _KEPT_BYTES, lambda parsed: min(parsed[1], _KEPT_BYTES // _KEPT_AT_LEAST)
-        )
+        self._provenance = Provenance(folder, limits)
+        self._parsed = OpenFiles()
         self._paths: dict[str, Path] = {}
+        self._checked: dict[str, tuple[object, str | None]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,27 +57,44 @@ class SideFiles:
             self._paths[url] = found
         return self._paths[url]
 
-    def records(self, url: str) -> dict[str, Any]:
-        path = self.path(url)
-        try:
-            details = path.stat()
-        except FileNotFoundError:
-            raise BadData(f"there is no {path} for this shard") from None
-        version = path, details.st_mtime_ns
+    def records(self, url: str, salt: int = 0) -> dict[str, Any]:
         with self._lock:
-            if version not in self._parsed:
-                self._parsed[version] = self._parse(path), details.st_size
-            records = self._parsed[version][0]
+            try:
+                return self._records(url, salt)
+            except BadData as error:
+                # A run that skips logs only its first few samples, which name one file.
+                self._provenance.warn(str(error))
+                raise
+
+    def _records(self, url: str, salt: int) -> dict[str, Any]:
+        path = self.path(url)
+        stamp = file_stamp(str(path))
+        if stamp is None:
+            raise BadData(f"there is no {path} for this shard")
+        self._check_shard(path, url, stamp)
+        records = self._parsed.get((path, stamp), stamp.size, lambda: self._parse(path), salt)
         if not isinstance(records, dict):
             why = records if isinstance(records, BadData) else "it is not a JSON object"
             raise BadData(f"{path} cannot be joined: {why}")
         return records
 
+    def _check_shard(self, path: Path, url: str, stamp: Stamp) -> None:
+        shard = local_path(url)
+        stamps = stamp, shard and file_stamp(shard)
+        if url not in self._checked or self._checked[url][0] != stamps:
+            self._checked[url] = stamps, self._provenance.mismatch(path, url)
+        if mismatch := self._checked[url][1]:
+            raise BadData(mismatch)
+
     def _parse(self, path: Path) -> Any:
         try:
-            return parse_json(path.read_bytes(), self._limits)
+            records = parse_json(data := path.read_bytes(), self._limits)
         except BadData as error:
-            return error
+            return error.with_traceback(None)
+        except PermissionError as error:
+            return BadData(error.strerror)
+        self._provenance.check_bytes(path, data)
+        return records
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +111,7 @@ class Join(Transform):
         return [str(self.files.path(item.url))]
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        record = self.files.records(item.url).get(item.key or "")
+        record = self.files.records(item.url, item.salt).get(item.key or "")
         if not isinstance(record, dict):
             raise BadData(f"{self.files.path(item.url)} has no object for this key")
         for field, content in record.items():

@@ -1,0 +1,148 @@
+"""One rank's part of a job: what is left to do, the doing, and the summary."""
+
+import contextlib
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ...core.errors import BadData
+from ...core.masking import mask
+from ...core.urls import local_path
+from ...transforms.tables.shard_record import ShardRecord, name_fault
+from .huggingface import HuggingFaceCaptioner
+from .missing_alt import MissingAlt
+from .progress import Bar
+from .ray_engine import RayEngine
+from .review import Review, Verdict
+from .share import Share, array_id
+from .tally import kind_of_skip
+from .task import Task
+from .worker import Outcome, Worker
+
+
+@dataclass
+class Summary:
+    """This rank's part of the job. `seconds` leaves out the loading of the model."""
+
+    rank: int = 0
+    world_size: int = 1
+    done: int = 0
+    already_done: int = 0
+    failed: dict[str, str] = dataclasses.field(default_factory=dict)
+    captions: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    waited_for_data: float = 0.0
+    without_alt_text: int = 0
+
+
+class RankRun:
+    def __init__(
+        self, worker: Worker, everything: list[Task], share: Share, overwrite: bool
+    ) -> None:
+        self._worker, self._folder = worker, worker.folder
+        self._everything, self._share, self._overwrite = everything, share, overwrite
+        self._summary = Summary(share.rank, share.world_size)
+        self._done_now: set[Task] = set()
+
+    def run(self, start_ray: Callable[[], RayEngine] | None, progress: bool) -> Summary:
+        unfit = {task: fault for task in self._share.tasks if (fault := _unfit(task))}
+        fit = [task for task in self._share.tasks if task not in unfit]
+        verdicts = Review(self._folder, self._worker.input, self._overwrite).of_all(fit)
+        to_do = [task for task in fit if verdicts[task].state not in ("done", "unchecked")]
+        self._summary.already_done = len(fit) - len(to_do)
+        with contextlib.ExitStack() as stack:
+            ray = None
+            if to_do and start_ray:
+                ray = stack.enter_context(contextlib.closing(start_ray()))
+                ray.load(len(to_do))
+            elif to_do:
+                self._worker.load()
+            # Only now: a model that does not load must not claim the folder.
+            with self._folder.writing():
+                self._begin(verdicts)
+                for task, fault in unfit.items():
+                    self._folder.files(task.name).fail(task, fault, opened=False)
+                    self._note_failure(task, fault)
+            if to_do:
+                bar = stack.enter_context(contextlib.closing(Bar(len(to_do), progress)))
+                outcomes = ray.run(to_do) if ray else self._worker.run(to_do, bar.on_batch)
+                self._sum_up(stack.enter_context(contextlib.closing(outcomes)), bar)
+        if not self._summary.captions:
+            with self._folder.writing():
+                self._fail_if_all_skipped(fit)
+        return self._summary
+
+    def _begin(self, verdicts: dict[Task, Verdict]) -> None:
+        """Records the job, and takes away the outputs that are to be made again."""
+        folder, share = self._folder, self._share
+        if share.tasks:
+            folder.claim(self._worker.batch_size, self._overwrite)
+            folder.roster.enrol(self._everything, share.in_array)
+        if share.in_array and len(self._everything) > 1 and (array := array_id()):
+            folder.roster.check_array(self._everything, array)
+        for task, verdict in verdicts.items():
+            if verdict.state in ("again", "other"):
+                folder.files(task.name).withdraw()
+            elif verdict.renewed:
+                folder.files(task.name).write_record(verdict.renewed)
+
+    def _sum_up(self, outcomes: Iterator[Outcome], bar: Bar) -> None:
+        summary, missing_alt = self._summary, MissingAlt()
+        # A prompt with no place for the alt-text does not miss it.
+        model = self._worker.captioner
+        missing_alt.told = isinstance(model, HuggingFaceCaptioner) and "{alt}" not in model.prompt
+        for outcome in outcomes:
+            if outcome.failure is not None:
+                self._note_failure(outcome.task, outcome.failure)
+            elif outcome.done_elsewhere:
+                summary.already_done += 1
+            else:
+                summary.done += 1
+                self._done_now.add(outcome.task)
+            summary.captions += outcome.captions
+            summary.skipped += outcome.skipped
+            summary.waited_for_data += outcome.waited
+            summary.seconds = time.perf_counter() - bar.start
+            bar.on_shard(outcome.captions)
+            missing_alt.add(outcome.missing_alt or MissingAlt())
+            missing_alt.tell(at_end=False)
+        missing_alt.tell(at_end=True)
+        summary.without_alt_text = missing_alt.without
+
+    def _fail_if_all_skipped(self, tasks: list[Task]) -> None:
+        """A few bad samples may fill a shard, but no shard is done in a job without a caption."""
+        if any(record and record.captions for record in map(self._record, self._everything)):
+            return
+        for task in tasks:
+            if (record := self._record(task)) and record.skipped:
+                usual = Counter(map(kind_of_skip, record.skipped)).most_common(1)[0][0]
+                skip = next(skip for skip in record.skipped if kind_of_skip(skip) == usual)
+                reason = (
+                    f"all {len(record.skipped)} samples were skipped, such as {skip['key']!r} in "
+                    f"stage {skip['stage']}: {skip['reason']}"
+                )
+                self._folder.files(task.name).withdraw()
+                self._folder.files(task.name).fail(task, reason)
+                self._note_failure(task, reason)
+                self._summary.done -= task in self._done_now
+                self._summary.already_done -= task not in self._done_now
+
+    def _record(self, task: Task) -> ShardRecord | None:
+        files = self._folder.files(task.name)
+        with contextlib.suppress(BadData):
+            record = files.record() if files.has_output else None
+            return record if record and record.settings == self._folder.digest else None
+        return None
+
+    def _note_failure(self, task: Task, reason: str) -> None:
+        shown, failed = mask(task.url), self._summary.failed
+        failed[f"{shown} ({task.name})" if shown in failed else shown] = reason
+
+
+def _unfit(task: Task) -> str | None:
+    if "\0" in (local_path(task.url) or ""):
+        return "its path holds a NUL"
+    return name_fault(task.name, ".json")

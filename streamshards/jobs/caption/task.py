@@ -1,0 +1,70 @@
+"""The shards of a job, and the names of their outputs."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...core.errors import ConfigError
+from ...core.identity import url_identity
+from ...core.masking import mask, without_credentials
+from ...core.urls import ShardUrl, local_path, name_parts
+from ...io.fingerprint import digest, ends_digest
+
+
+class Task(NamedTuple):
+    """A shard, and the name of its output."""
+
+    url: str
+    name: str
+
+    @property
+    def file(self) -> str | None:
+        """Its path, if it is a regular file."""
+        path = local_path(self.url)
+        return path if path and os.path.isfile(path) else None
+
+    @property
+    def is_gone(self) -> bool:
+        path = local_path(self.url)
+        return path is not None and not os.path.exists(path)
+
+    @property
+    def reads_once(self) -> bool:
+        """Standard input or a named pipe, which may bring any shard."""
+        local = local_path(self.url) is not None
+        return self.url == "-" or (local and not self.file and not self.is_gone)
+
+    def source(self) -> str | None:
+        """A quick digest: of a file's ends, so that it may move, or of a stream's URL."""
+        if (path := local_path(self.url)) is not None:
+            return ends_digest(path)
+        return digest(os.fsencode(url_identity(self.url)))
+
+    def old_source(self) -> str | None:
+        """As records without `reading` have it."""
+        if os.path.isabs(self.url):
+            return self.source()
+        return digest(os.fsencode(without_credentials(self.url)))
+
+    def other_names(self) -> list[str]:
+        """What it is called when it is found through other folders, the longest first."""
+        parts = name_parts(self.url)
+        names = ("/".join(parts[start:]) for start in range(len(parts)))
+        return [name for name in names if name != self.name]
+
+
+def tasks_of(urls: Iterable[ShardUrl]) -> list[Task]:
+    names: dict[str, str] = {}
+    for url in urls:
+        # Absolute, since a Ray actor has another working folder.
+        place = os.path.abspath(url) if url.is_path else str(url)
+        names[place] = max(names.get(place, ""), url.name, key=len)
+    tasks: dict[str, Task] = {}
+    for task in map(Task, names, names.values()):
+        if (other := tasks.setdefault(task.name, task)) is not task:
+            raise ConfigError(
+                f"{mask(other.url)} and {mask(task.url)} would both be written to "
+                f"{task.name}.json; name the folder that holds them both, or caption them into "
+                "different folders"
+            )
+    return list(tasks.values())
