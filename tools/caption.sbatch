@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # sbatch tools/caption.sbatch SHARDS --out DIR [more flags of streamshards caption]
 # 32 array elements of 8 tasks make 256 ranks. Submit it again, at any size, to finish the rest.
+# All elements get the same SHARDS, and each task takes its share of them.
 #SBATCH --job-name=caption
 #SBATCH --array=0-31
 #SBATCH --nodes=1

@@ -342,6 +342,28 @@ def test_a_url_is_no_output(paths, tmp_path, monkeypatch, capsys, url):
     assert sorted(os.listdir()) == ["data", "out"]
 
 
+def test_an_old_record_gains_a_fingerprint_on_the_first_rerun(tmp_path, out):
+    path = save(tmp_path / "0.tar", long_shard("cat"))
+    caption(path, out)
+    record = out / ".streamshards/shards/0.done"
+    fields = json.loads(record.read_text())
+    old = ("settings", "source", "shard", "captions", "skipped")
+    record.write_text(json.dumps({name: fields[name] for name in old}))
+    assert caption(path, out, require="json", overwrite=True).already_done == 1
+    save(tmp_path / "0.tar", long_shard("dog"))
+    with pytest.raises(ss.ConfigError, match="has changed"):
+        caption(path, out)
+
+
+def test_captions_of_a_cached_copy_do_not_pass_for_the_servers_newer_shard(server, tmp_path, out):
+    url = server.add("0.tar", texts("cat"))
+    list(ss.shards(url, cache_dir=tmp_path / "cache"))
+    server.add("0.tar", texts("dog"))
+    caption(url, out, cache_dir=tmp_path / "cache")
+    with pytest.raises(ss.ConfigError, match="has changed"):
+        caption(url, out)
+
+
 def test_a_stored_folder_with_fingerprints_opens(tmp_path, out):
     shutil.copytree(ROOT / "tests/golden/captions-v1-fingerprints", out)
     shards = ROOT / "tests/golden/shards"

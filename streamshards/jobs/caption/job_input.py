@@ -51,10 +51,12 @@ class JobInput:
 
     def version(self, task: Task) -> str | None:
         """Stays the same while the shard does. A small file needs none: it is read again."""
-        if not task.file:
-            return remote_version(task.url, self.options.get("timeout", Transport.timeout))
-        stamp = file_stamp(task.file)
-        return stamp.text if stamp and stamp.size > 2 * END_BYTES else None
+        if task.file:
+            stamp = file_stamp(task.file)
+            return stamp.text if stamp and stamp.size > 2 * END_BYTES else None
+        if self.options.get("cache_dir") is not None:  # the server cannot speak for a cached copy
+            return None
+        return remote_version(task.url, self.options.get("timeout", Transport.timeout))
 
     def fingerprint(self, task: Task) -> dict[str, Any]:
         """Fields of the shard's record. It reads a file to its end."""

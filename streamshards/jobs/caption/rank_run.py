@@ -87,7 +87,8 @@ class RankRun:
             if verdict.state in ("again", "other"):
                 folder.files(task.name).withdraw()
             elif verdict.renewed:
-                folder.files(task.name).write_record(verdict.renewed)
+                with contextlib.suppress(OSError):  # a finished folder may be read-only
+                    folder.files(task.name).write_record(verdict.renewed)
 
     def _sum_up(self, outcomes: Iterator[Outcome], bar: Bar) -> None:
         summary, missing_alt = self._summary, MissingAlt()

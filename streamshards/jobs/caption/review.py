@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
 
     state: Literal["new", "again", "other", "done", "unchecked"]
     note: str | None = None
-    renewed: ShardRecord | None = None  # with the shard's present version, to spare the next check
+    renewed: ShardRecord | None = None  # with what the check has learnt, for the next one
 
 
 @dataclasses.dataclass
@@ -109,8 +109,12 @@ class Review:
                 return Verdict("unchecked")
             same = record.samples is not None and self.input.read_again(task) == record.samples
             return Verdict("done" if same else "other")
-        if record.reading is None:
-            return Verdict("done" if task.old_source() in (None, record.source) else "other")
+        if record.reading is None and not (task.file and record.whole):
+            if task.old_source() not in (None, record.source):
+                return Verdict("other")
+            # An older record cannot tell more, but from now on it will.
+            found = self.input.fingerprint(task) if task.file else None
+            return Verdict("done", None, dataclasses.replace(record, **found) if found else None)
         if not task.file and task.source() != record.source:
             return Verdict("other")
         version = self.input.version(task)

@@ -37,11 +37,12 @@ class ShardRecord:
             content = json.loads(path.read_bytes())
             record = cls(**{name: content[name] for name in cls.__annotations__ if name in content})
             kinds = [type(part) for part in (record.shard, record.captions, record.skipped)]
-            if kinds != [str, int, list]:
+            kinds += [type(skip[part]) for skip in record.skipped for part in ("stage", "reason")]
+            if kinds != [str, int, list] + [str, str] * len(record.skipped):
                 raise ValueError("a field has the wrong type")
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise BadData(f"the record {path} is damaged ({error})") from None
         return record
 
