@@ -13,6 +13,7 @@ from .core.source import Source
 from .jobs.caption.captioner import Captioner
 from .jobs.caption.job import CaptionError, caption
 from .jobs.caption.prefix import PrefixCaptioner
+from .transforms.image.buckets import aspect_buckets
 from .version import __version__ as __version__
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Source",
     "StateError",
     "StreamShardsError",
+    "aspect_buckets",
     "caption",
     "gather_states",
     "list_shards",

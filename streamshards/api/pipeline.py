@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ..core.errors import ConfigError, check_int, check_names
 from ..core.operation import Operation
 from ..core.operator import Operator
 from ..core.recipe import Recipe
+from ..io.atomic import local_output
 from ..operators.batch import Batch
 from ..operators.collate import Collate
 from ..operators.compose import Compose
@@ -32,7 +32,7 @@ from ..transforms.image.geometry import Size, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.padding import paddings
-from ..transforms.tables.join import Join, SideFiles
+from ..transforms.tables.join import join_of
 from ..transforms.text.alt_text import AltText
 from ..transforms.text.tokenize import Tokenize
 from ..transforms.text.tokenizers import encoder_for
@@ -308,15 +308,11 @@ class Pipeline:
         It misses when a source file or a setting changes. It cannot see into your functions:
         change `version` when you change one. It is refused after a random stage.
         """
-        return self._then(Cache(os.path.expanduser(path), shards, readonly, version))
+        return self._then(Cache(str(local_output(path)), shards, readonly, version))
 
     def join(self, folder: str | os.PathLike[str]) -> "Pipeline":
         """Adds each sample's fields from the output folder of `caption`, by shard and key."""
-        path = Path(folder).expanduser()
-        if not path.is_dir():
-            raise ConfigError(f"join() takes a folder of JSON files, and {path} is none")
-        urls = [url for origin in self._recipe.all_origins() for url in origin.urls]
-        return self._then(Join(str(path), SideFiles(path, urls, self._recipe.limits)))
+        return self._then(join_of(self._recipe, folder))
 
     def batch(
         self,

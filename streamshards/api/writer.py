@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, SampleError, check_int, describe
 from ..core.urls import is_shard_name
-from ..io.atomic import atomic_file, write_json
+from ..io.atomic import atomic_file, local_output, write_json
 from ..sources.tar.counts import SIZES_FILE
 from ..sources.tar.names import is_last_dot, split_name
 from .pipeline import Pipeline
@@ -38,7 +38,7 @@ def write(
     check_int("shard_samples", shard_samples)
     check_int("shard_bytes", shard_bytes)
     last_dot = is_last_dot(split)
-    folder = Path(out)
+    folder = local_output(out)
     if folder.is_dir() and any(is_shard_name(path.name) for path in folder.iterdir()):
         raise ConfigError(f"{folder} holds shards already; remove them or name another folder")
     sizes: dict[str, int] = {}

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .fingerprints import Identity
 from .limits import DEFAULT_LIMITS, Limits
 from .members import Need
 from .node import Node
 from .operation import Operation
+from .traits import Identity
 from .urls import ShardUrl
 
 

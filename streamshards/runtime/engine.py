@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ..core.concurrency import CancelScope
 from ..core.errors import ConfigError, StateError
-from ..core.fingerprints import Identity
 from ..core.node import StreamContext, unknown_length
 from ..core.position import State
 from ..core.recipe import Recipe
 from ..core.stats import Stats
+from ..core.traits import Identity
 from ..distributed.ranks import Ranks, find_ranks
 from ..operators.shuffle import Shuffle
 from ..transforms.cuda_streams import SideStream

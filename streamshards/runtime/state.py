@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.errors import StateError
-from ..core.fingerprints import Identity
 from ..core.node import Node, StreamContext, difference
 from ..core.position import FINISHED, Position, StoredPosition
 from ..core.seeds import stable_hash
+from ..core.traits import Identity
 
 FORMAT = 1
 _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts", "deal", "check")

@@ -10,12 +10,12 @@ import torch
 
 from ..core.address import Address
 from ..core.errors import ConfigError, StateError, bad_sample
-from ..core.fingerprints import sample_traits
 from ..core.item import Item
 from ..core.node import Chunks, Node, StreamContext, fixed_layout, unknown_length
 from ..core.position import State, StoredPosition
 from ..core.recipe import Origin, Reading
 from ..core.seeds import scramble, stable_hash
+from ..core.traits import sample_traits
 from .python_objects import announce, as_sample, pick_steps
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..core.errors import BadData
-from ..core.fingerprints import Identity, digest_of, sample_traits, settings_of, spread_over
 from ..core.item import Item
 from ..core.node import Node, StreamContext
 from ..core.operation import Operation
 from ..core.recipe import Origin, Reading
+from ..core.traits import Identity, digest_of, sample_traits, settings_of, spread_over
 from ..core.transform import StageContext, Transform
 from .indexed import IndexedNode
 from .python_objects import announce, as_sample

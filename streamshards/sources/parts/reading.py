@@ -10,13 +10,13 @@ from typing import Any
 
 from ...core.address import Address
 from ...core.errors import StateError
-from ...core.fingerprints import Identity, digest_of
 from ...core.identity import url_identity
 from ...core.item import Item, boundary
 from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
 from ...core.position import FINISHED, State
 from ...core.recipe import Origin, Reading
 from ...core.seeds import permuted, salt_again, stable_hash
+from ...core.traits import Identity, digest_of
 from ...core.urls import local_path
 from .ledger import fresh_state
 from .seeking import Entry, OpenPart, PartRequest, SeekingSource

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError, check_int, import_extra
-from ...core.fingerprints import digest_of, settings_of
 from ...core.item import Chunk, Item
 from ...core.operation import Operation
 from ...core.recipe import Recipe
+from ...core.traits import digest_of, settings_of
 from ...core.transform import StageContext, Transform
 from ...sources.map_style import Request
 from . import codec

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import BadData
+from ...core.errors import BadData, ConfigError
 from ...core.item import Item
 from ...core.limits import Limits
+from ...core.recipe import Recipe
 from ...core.transform import StageContext, Transform
 from ...core.urls import local_path, name_parts
 from ...io.fingerprint import Stamp, file_stamp
@@ -118,6 +119,14 @@ class Join(Transform):
             if not field.startswith("__"):
                 value[field] = content if isinstance(content, str) else copy.deepcopy(content)
         return value
+
+
+def join_of(recipe: Recipe, folder: str | os.PathLike[str]) -> Join:
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise ConfigError(f"join() takes a folder of JSON files, and {path} is none")
+    urls = [url for origin in recipe.all_origins() for url in origin.urls]
+    return Join(str(path), SideFiles(path, urls, recipe.limits))
 
 
 def _parts(url: str) -> list[str]:

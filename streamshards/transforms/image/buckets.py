@@ -1,0 +1,38 @@
+"""Sizes of about one area and of many shapes, and the choice of one for a picture."""
+
+import math
+from collections.abc import Sequence
+
+from ...core.errors import ConfigError, check_int, check_positive
+
+
+def aspect_buckets(area: int, step: int = 64, max_ratio: float = 4) -> list[tuple[int, int]]:
+    """Each `(height, width)` that comes close to `area` pixels from below, from wide to tall.
+
+        ss.aspect_buckets(512 * 512)  # [(256, 1024), ..., (512, 512), ..., (1024, 256)]
+
+    Both sides are multiples of `step`, and neither is more than `max_ratio` times the other.
+    """
+    area, step = check_int("area", area), check_int("step", step)
+    if check_positive("max_ratio", max_ratio) < 1:
+        raise ConfigError(f"max_ratio must be at least 1, not {max_ratio!r}")
+    if area < step * step:
+        raise ConfigError(f"area counts pixels, as in 1024 * 1024, and {area} is less than step²")
+    side = math.isqrt(area) // step * step
+    found = {(side, side)}
+    for short in range(step, side + 1, step):
+        if (long := area // short // step * step) <= max_ratio * short:
+            found |= {(short, long), (long, short)}
+    return sorted(found, key=lambda size: size[0] / size[1])
+
+
+def nearest_bucket(buckets: Sequence[tuple[int, int]], height: int, width: int) -> int:
+    """The one that crops least. Of several of one shape, the largest that is no enlargement."""
+
+    def misfit(index: int) -> tuple[float, bool, int]:
+        rows, columns = buckets[index]
+        enlarges = rows > height or columns > width
+        aspect = round(abs(math.log(rows * width / (columns * height))), 9)
+        return aspect, enlarges, rows * columns * (1 if enlarges else -1)
+
+    return min(range(len(buckets)), key=misfit)
