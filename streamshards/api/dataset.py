@@ -1,6 +1,5 @@
 """A pipeline as a torch IterableDataset."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 
 from ..core.errors import check_int
 from ..core.recipe import Recipe
-from ..distributed.ranks import find_ranks
+from ..distributed.ranks import find_ranks, warn_of_unsplit_tasks
 from ..runtime.options import Options
 from .loader import Loader
 
@@ -40,7 +39,6 @@ class Dataset(torch.utils.data.IterableDataset[Any]):
 
     def _ranked(self) -> Options:
         options = self._options
-        rank, world_size, _, doubt = find_ranks(options.rank, options.world_size, options.group)
-        if doubt:
-            warnings.warn(doubt, stacklevel=1)
+        rank, world_size, _ = find_ranks(options.rank, options.world_size, options.group)
+        warn_of_unsplit_tasks(options.rank, options.world_size)
         return replace(options, rank=rank, world_size=world_size, group=None)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,11 @@ from ..core.errors import ConfigError, check_int
 
 
 class Ranks(NamedTuple):
-    """`group` is None if the ranks never communicate. `doubt` is a warning for a loader's user."""
+    """`group` is None if the ranks never communicate."""
 
     rank: int
     world_size: int
     group: Any = None
-    doubt: str = ""
 
 
 def find_ranks(
@@ -46,14 +46,19 @@ def find_ranks(
     rank = check_int("rank", max(found[0], 0) if rank is None else rank, 0)
     if rank >= world_size:
         raise ConfigError(f"rank {rank} does not exist in a world of size {world_size}")
-    tasks, doubt = variable("SLURM_STEP_NUM_TASKS", variable("SLURM_NTASKS", 1)), ""
+    return Ranks(rank, world_size, group if explicit else ambient)
+
+
+def warn_of_unsplit_tasks(rank: int | None, world_size: int | None) -> None:
+    """Takes the arguments that a loader was given."""
+    tasks = variable("SLURM_STEP_NUM_TASKS", variable("SLURM_NTASKS", 1))
     in_step = "SLURM_PROCID" in os.environ and "WORLD_SIZE" not in os.environ
-    if tasks > 1 and in_step and not explicit and ambient is None:
-        doubt = (
+    if tasks > 1 and in_step and rank is None and world_size is None and not dist.is_initialized():
+        warnings.warn(
             f"this is one of {tasks} Slurm tasks, but it has no process group, so it reads all of "
-            "the data. Call init_process_group first, or pass rank= and world_size="
+            "the data. Call init_process_group first, or pass rank= and world_size=",
+            stacklevel=1,
         )
-    return Ranks(rank, world_size, group if explicit else ambient, doubt)
 
 
 def local_rank() -> int:

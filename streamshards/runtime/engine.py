@@ -36,7 +36,6 @@ class Engine:
         self.kept_stream: Prefetch | None = None
         self._copies: SideStream | None = None
         self.first_order = False  # see `StreamContext`
-        self.warned: set[str] = set()
         self._ranks: Ranks | None = None
         self._identities: list[Identity] | None = None
         self._owner = os.getpid()

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.concurrency import Cancelled
 from ..core.errors import ShardError, Skip, StreamShardsError
+from ..distributed.ranks import warn_of_unsplit_tasks
 from ..distributed.step_sync import StepSync
 from .engine import Engine
 from .fillers import fillers
@@ -85,8 +86,7 @@ class EpochRun:
     def _open(self, pad: bool = False, by_shard: bool = False) -> Prefetch:
         engine, progress = self._engine, self._progress
         if self._stream is None:
-            if message := engine.ranks.doubt:
-                self._warn_once(message)
+            warn_of_unsplit_tasks(engine.options.rank, engine.options.world_size)
             engine.pool.prepare(engine.recipe.targets, engine.workers())
             context = replace(engine.context(progress.epoch), pad=pad, by_shard=by_shard)
             self._stream = engine.open_stream(context, progress.position.dump())
@@ -118,7 +118,7 @@ class EpochRun:
                 stats.steps += 1
                 stats.delivered += item.count
                 if self._pads and not mark_real(item, self._batched) and stats.padded_rows:
-                    self._warn_once(UNMARKED)
+                    warnings.warn(UNMARKED, stacklevel=1)
                 value, item.value = item.value, None
                 yield value
                 del value
@@ -149,7 +149,7 @@ class EpochRun:
             while sync and sync.anyone_has_data_for(self._steps + 1):
                 filler = next(repeats)
                 if not mark_filler(filler):
-                    self._warn_once(UNMARKED)
+                    warnings.warn(UNMARKED, stacklevel=1)
                 self._steps += 1
                 self._progress.padded += 1
                 stats.steps += 1
@@ -172,11 +172,6 @@ class EpochRun:
         return StepSync.of_group(
             engine.ranks.group, chain, split if all(sizes) else "its own split"
         )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._engine.warned:
-            self._engine.warned.add(message)
-            warnings.warn(message, stacklevel=1)
 
     def _check_not_cancelled(self) -> None:
         if self._cancelled:
