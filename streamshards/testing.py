@@ -18,7 +18,7 @@ from .api.loader import Loader
 from .api.pipeline import Pipeline
 from .core.errors import BrokenPromiseError, ConfigError, FixedLayoutError, check_int
 from .core.recipe import Recipe
-from .operators.custom.apply import Apply
+from .operators.bucket import BucketBatch
 from .runtime.options import Options
 
 __all__ = ["check_resume"]
@@ -63,8 +63,13 @@ def check_resume(
 
 def _before_grouping(recipe: Recipe) -> Recipe:
     """Up to the last operator, else the batches: later items differ between world sizes."""
-    stages = recipe.stages
-    ends = [number for number, stage in enumerate(stages, 1) if isinstance(stage, Apply)]
+    stages = tuple(
+        dataclasses.replace(stage, collate=list, pad=(), drop_last=False)
+        if isinstance(stage, BucketBatch)
+        else stage
+        for stage in recipe.stages
+    )
+    ends = [number for number, stage in enumerate(stages, 1) if stage.regroups]
     unbatched = itertools.takewhile(lambda stage: not stage.makes_batches, stages)
     return Recipe(recipe.origin, stages[: ends[-1]] if ends else tuple(unbatched))
 
@@ -111,14 +116,18 @@ def _check_same_layout(loader: Loader) -> None:
 
 def _check_rescale(before: list[Loader], after: list[Loader]) -> None:
     runs = [_unbroken(loader) for loader in before]
+    cut, slack = before[0]._options.epoch_samples, 0
+    if any(stage.holds_items for stage in Recipe(before[0]._recipe.origin).all_stages()):
+        # Each rank's epoch ends with a whole batch of a part.
+        largest = max((len(step.samples) for run in runs for step in run.steps), default=1)
+        slack = (largest - 1) * max(len(before), len(after))
     for done in range(1, max(len(run.states) for run in runs)):
         how = f"world size {len(after)}, resumed after step {done} of world size {len(before)}"
         states = [run.states[min(done, len(run.steps))] for run in runs]
         expected = _samples_in(step for run in runs for step in run.steps[done:])
         got = _samples_in(step for each in after for step in _resumed(each, states, done, how))
         # Each rank has its own endless stream, so such an epoch has other samples but as many.
-        cut = before[0]._options.epoch_samples
-        if got.total() != expected.total() if cut else got != expected:
+        if abs(got.total() - expected.total()) > slack if cut else got != expected:
             raise AssertionError(
                 f"the rest of the epoch differs on {how}: it lacks {list(expected - got)[:8]}, "
                 f"and has too many of {list(got - expected)[:8]}"

@@ -95,6 +95,8 @@ class Loader:
         if epoch != self.epoch:
             self._engine.cancel()
             self._anchor = self._here() if epoch > self.epoch else StoredPosition(None)
+            if epoch < self._engine.first_epoch:
+                self._engine.first_epoch = 0
             self._start_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,15 +114,17 @@ class Loader:
         """Takes this rank's state, or the list of all ranks' states from any world size.
 
         The next pass delivers the rest of the epoch. What cannot be resumed rightly raises
-        StateError: another rank's state, another shard list or seed, an incomplete list.
+        StateError: another rank's state, another seed, an incomplete list, or another shard list
+        in the middle of an epoch.
         """
         self._check_resumable()
         engine = self._engine
         data = engine.identities(anew=True)
-        progress, engine.first_order = load_state(
-            state, engine.node, engine.context(self.epoch), data
+        progress, context = load_state(
+            state, engine.node, engine.context(self.epoch), data, self._options.moved
         )
         engine.cancel()
+        engine.first_order, engine.first_epoch = context.first_order, context.first_epoch
         self._progress, self._by_shard = progress, False
         self._anchor = StoredPosition(None) if progress.seen or progress.deal else self._here()
 

@@ -15,11 +15,14 @@ from ..core.operator import Operator
 from ..core.recipe import Recipe
 from ..io.atomic import local_output
 from ..operators.batch import Batch
+from ..operators.bucket import BucketBatch
 from ..operators.collate import Collate
 from ..operators.compose import Compose
 from ..operators.custom.apply import Apply
 from ..operators.flat_map import FlatMap
+from ..operators.pack import Pack
 from ..operators.repeat import Repeat
+from ..operators.reshuffle import Reshuffle
 from ..operators.shuffle import Shuffle
 from ..operators.take import Take
 from ..runtime.options import Options
@@ -55,7 +58,7 @@ class Pipeline:
         return repr(self._recipe)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._recipe.has(Shuffle):
+        if self._recipe.shuffles:
             warnings.warn(
                 "iterating a pipeline gives the order of epoch 0 each time; "
                 "use pipeline.loader() for a new shuffle each epoch",
@@ -85,6 +88,7 @@ class Pipeline:
         on_error: str = "raise",
         max_skipped: float = 0.1,
         progress: bool = False,
+        moved: bool = False,
     ) -> Loader:
         """The object that runs this recipe: see `Loader`, and docs/reference.md."""
         options = Options(
@@ -100,6 +104,7 @@ class Pipeline:
             on_error=on_error,
             max_skipped=max_skipped,
             progress=progress,
+            moved=moved,
         )
         return Loader(self._recipe, options)
 
@@ -135,6 +140,10 @@ class Pipeline:
         and map-style datasets are shuffled completely, whatever the buffer.
         """
         return self._then(Shuffle(buffer, open_shards))
+
+    def reshuffle(self, buffer: int) -> "Pipeline":
+        """Shuffles `buffer` items where it stands, as the clips that `flat_map` made of a video."""
+        return self._then(Reshuffle(buffer))
 
     def repeat(self, epochs: int | None = None) -> "Pipeline":
         """The stream `epochs` times, or for ever, shuffled anew each time."""
@@ -314,10 +323,28 @@ class Pipeline:
         """Adds each sample's fields from the output folder of `caption`, by shard and key."""
         return self._then(join_of(self._recipe, folder))
 
+    def pack(
+        self,
+        length: int,
+        *,
+        fields: str | Sequence[str] = ("input_ids",),
+        fill: Mapping[str, float] | None = None,
+        too_long: str = "error",
+        hold: int = 1000,
+    ) -> "Pipeline":
+        """Rows of `length` tokens that hold whole samples, with `position_ids` and `segment_ids`.
+
+        `fields` have a value for each token, and are padded with `fill`: -100 for `labels`, else
+        0. A row's other fields are lists. A longer sample is bad, unless `too_long="cut"`.
+        """
+        return self._then(Pack(length, check_names("fields", fields), fill, too_long, hold))
+
     def batch(
         self,
-        size: int,
+        size: int | Mapping[Any, int],
         *,
+        by: str | Callable[[Any], Any] | None = None,
+        hold: int | None = None,
         drop_last: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
         pad: str | Sequence[str] | Mapping[str, Any] = (),
@@ -328,7 +355,14 @@ class Pipeline:
         Ragged fields raise, unless `pad` names them, as in `["emb"]`, `{"labels": -100}` or
         `{"emb": {"axis": 0}}`. With `cost`, `size` is a budget: a batch closes
         before the sample that would exceed it.
+
+        With `by`, a field or a function, only samples of one bucket share a batch, and `size` may
+        map buckets to sizes. When more than `hold` wait, the oldest group leaves as a short batch.
         """
+        if by is not None:
+            return self._then(BucketBatch(size, by, hold, drop_last, collate, paddings(pad), cost))
+        if isinstance(size, Mapping) or hold is not None:
+            raise ConfigError("hold=, and a size for each bucket, need by= to say the bucket")
         return self._then(Batch(size, drop_last, collate, paddings(pad), cost))
 
     def collate(

@@ -16,7 +16,7 @@ from ..core.urls import ShardUrl
 from ..io.listing import Spec, list_shards
 from ..io.opening import Transport
 from ..io.shard_cache import ShardCache
-from ..operators.mix import Mix
+from ..operators.mix import Mix, part_names, part_weights
 from ..sources.iterable import Iterated
 from ..sources.manifest.manifests import Manifest, find_manifests
 from ..sources.map_style import MapStyle
@@ -137,26 +137,26 @@ def samples(
 
 
 def mix(
-    pipelines: Sequence[Pipeline], *, weights: Sequence[float] | None = None, stop: str = "all"
+    pipelines: Sequence[Pipeline] | Mapping[str, Pipeline],
+    *,
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+    stop: str = "all",
 ) -> Pipeline:
-    """A seeded blend, in which `weights` are each sample's chances of coming from each part.
+    """A seeded blend, in which `weights` are each item's chances of coming from each part.
 
     `stop="all"` gives every sample once, going on without the parts that have ended.
-    `stop="first"` ends when one part does.
+    `stop="first"` ends when one part does. Parts that are named in a dict may have weight 0, and
+    may come and go between two runs: each that stays goes on where it was.
     """
-    parts = list(pipelines) if isinstance(pipelines, list | tuple) else []
-    if not parts or not all(isinstance(part, Pipeline) for part in parts):
-        raise ConfigError("mix takes a list of one or more pipelines")
-    shares = tuple(
-        check_positive("a weight", each)
-        for each in ([1] * len(parts) if weights is None else weights)
-    )
-    if len(shares) != len(parts):
-        raise ConfigError(f"mix has {len(parts)} pipelines but {len(shares)} weights")
+    names = part_names(pipelines) if isinstance(pipelines, Mapping) else ()
+    parts = [pipelines[name] for name in names] if isinstance(pipelines, Mapping) else pipelines
+    if not isinstance(parts, list | tuple) or {isinstance(x, Pipeline) for x in parts} != {True}:
+        raise ConfigError("mix takes a list or a dict of one or more pipelines")
+    shares = part_weights(names, len(parts), weights)
     check_choice("stop", stop, "all", "first")
     recipes = tuple(part._recipe for part in parts)
     if any(recipe.targets for recipe in recipes):
         raise ConfigError("move to a device after the mix, not in its parts")
     if len({recipe.is_batched for recipe in recipes}) > 1:
         raise ConfigError("either all parts of a mix are batched, or none")
-    return Pipeline(Recipe(Mix(branches=recipes, weights=shares, stop=stop)))
+    return Pipeline(Recipe(Mix(branches=recipes, weights=shares, stop=stop, names=names)))

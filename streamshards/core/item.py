@@ -51,4 +51,11 @@ def boundary(position: Position | None) -> Item:
     return item
 
 
+def gone() -> Item:
+    """Stands for a held item from a part that a mix no longer has."""
+    item = Item(None, "", None, 0, None)
+    item.count = 0
+    return item
+
+
 Chunk: TypeAlias = list[Item]

@@ -34,6 +34,7 @@ class StreamContext:
     pad: bool = False
     filler: bool = False  # a second reading, which only supplies padding
     by_shard: bool = False
+    first_epoch: int = 0  # under `epoch_samples`, the one with which the stream began
     first_order: bool = False  # a state of the first release goes on in that release's order
     endless: bool = False  # `epoch_samples` will repeat whatever ends
     checking: bool = False  # for `check_resume`: operators are saved after each item
@@ -86,6 +87,10 @@ class Node(ABC):
     def signature(self) -> Any:
         """JSON that must be equal for a state to fit."""
 
+    def tuning(self) -> Any:
+        """The settings that decide the order, and that may yet change between two runs."""
+        return None
+
 
 class Wrapper(Node):
     """A node that keeps no state of its own."""
@@ -105,6 +110,9 @@ class Wrapper(Node):
     def signature(self) -> Any:
         return self.upstream.signature()
 
+    def tuning(self) -> Any:
+        return self.upstream.tuning()
+
 
 def opened(node: Node, context: StreamContext, state: State) -> contextlib.closing[Chunks]:
     return contextlib.closing(_nothing() if state == FINISHED else node.open(context, state))
@@ -115,10 +123,10 @@ def inner_state(state: State, index: int = 0) -> State:
 
 
 def fetch_by_group(
-    addresses: Sequence[tuple[int, Address]], fetch: Callable[[int, list[Address]], list[Item]]
+    addresses: Sequence[tuple[Any, Address]], fetch: Callable[[Any, list[Address]], list[Item]]
 ) -> list[Item]:
     """For addresses that start with the number of a round, a part or the like."""
-    groups: dict[int, list[Address]] = {}
+    groups: dict[Any, list[Address]] = {}
     for number, address in addresses:
         groups.setdefault(number, []).append(address)
     found = {number: iter(fetch(number, inner)) for number, inner in groups.items()}
@@ -128,11 +136,11 @@ def fetch_by_group(
 def fetch_whole(
     node: Node, context: StreamContext, addresses: Iterable[Address]
 ) -> dict[Address, Item]:
-    """For items that nothing can go on without. An address may come more than once."""
+    """Each item has a value, or is `gone`. An address may come more than once."""
     distinct = list(dict.fromkeys(addresses))
     items = node.fetch(context, distinct) if distinct else []
     for item in items:
-        if item.value is None:
+        if item.value is None and item.count:
             why = item.error or f"a stage now drops key {item.key!r}"
             raise StateError(
                 f"an item that was held when the state was saved cannot be made again: {why}"

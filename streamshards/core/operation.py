@@ -24,6 +24,8 @@ class Operation:
     splits_samples: ClassVar[bool] = False  # so no cache can stand in for it
     needs_samples: ClassVar[bool] = False  # so it cannot follow batching
     holds_items: ClassVar[bool] = False  # so `epoch_samples` counts what enters it
+    regroups: ClassVar[bool] = False  # so a rescale deals its held items anew
+    shuffles: ClassVar[bool] = False  # so the pipeline is taken to be for training
     makes_batches: ClassVar[bool] = False
     sets_length: ClassVar[bool] = False  # so it must come before epochs are cut
 

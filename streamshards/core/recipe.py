@@ -1,5 +1,6 @@
 """What a pipeline is before it runs: an origin, and the operations chained to it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from .limits import DEFAULT_LIMITS, Limits
 from .members import Need
 from .node import Node
 from .operation import Operation
+from .stats import PartStats
 from .traits import Identity
 from .urls import ShardUrl
 
@@ -18,7 +20,7 @@ class Reading(NamedTuple):
     buffer: int
     open_parts: int
     needs: tuple[Need, ...]
-    branches: list[Node]
+    branches: list[tuple[Node, PartStats]]
 
 
 class Origin(ABC):
@@ -27,8 +29,19 @@ class Origin(ABC):
     limits: Limits = DEFAULT_LIMITS
     urls: Sequence[ShardUrl] = ()  # of its parts, if it is read in parts
     branches: tuple["Recipe", ...] = ()  # the recipes that it blends
+    names: tuple[str, ...] = ()  # of its branches, if they have any
     presplit = False  # it holds this rank's samples only
     owns_order = False  # so it cannot be shuffled
+
+    @property
+    def refills(self) -> bool:
+        """Whether under `epoch_samples` each branch starts again by itself."""
+        return False
+
+    def labelled_branches(self, label: str) -> Iterator[tuple[str, "Recipe"]]:
+        """A label is a branch's name or number, after those of the mixes around it."""
+        for name, branch in zip(self.names or map(str, itertools.count()), self.branches):
+            yield f"{label}/{name}" if label else name, branch
 
     @abstractmethod
     def node(self, reading: Reading) -> Node: ...
@@ -69,10 +82,13 @@ class Recipe(NamedTuple):
 
     def all_origins(self) -> Iterator[Origin]:
         """Those that read data: a mix stands for those of its parts."""
-        for branch in self.origin.branches:
-            yield from branch.all_origins()
+        return (origin for _, origin in self.labelled_origins())
+
+    def labelled_origins(self, label: str = "") -> Iterator[tuple[str, Origin]]:
+        for inner, branch in self.origin.labelled_branches(label):
+            yield from branch.labelled_origins(inner)
         if not self.origin.branches:
-            yield self.origin
+            yield label, self.origin
 
     def has(self, kind: type[Operation]) -> bool:
         return any(isinstance(stage, kind) for stage in self.all_stages())
@@ -80,6 +96,10 @@ class Recipe(NamedTuple):
     @property
     def is_batched(self) -> bool:
         return any(stage.makes_batches for stage in self.all_stages())
+
+    @property
+    def shuffles(self) -> bool:
+        return any(stage.shuffles for stage in self.all_stages())
 
     @property
     def targets(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,19 @@ class StageStats:
 
 
 @dataclass
+class PartStats:
+    """Of a part of a mix. `passes` is how often it was read to its end."""
+
+    samples: int = 0
+    passes: int = 0
+
+
+@dataclass
 class Stats:
     delivered: int = 0
     steps: int = 0
     filtered: int = 0
+    dropped: int = 0
     skipped: int = 0
     skipped_shards: int = 0
     padded_steps: int = 0
@@ -29,6 +39,7 @@ class Stats:
     consumer_wait: float = 0.0
     workers: int = 0
     stages: list[StageStats] = field(default_factory=list)
+    parts: dict[str, PartStats] = field(default_factory=dict)  # by label, as in `Recipe`
 
     def add_stage(self, name: str) -> StageStats:
         self.stages.append(StageStats(name))
@@ -44,4 +55,10 @@ class Stats:
 
     def snapshot(self) -> dict[str, Any]:
         self.time_pass(self._since is not None)
-        return dataclasses.asdict(self)
+        totals = dataclasses.asdict(self)
+        drawn = Counter[str]()
+        for label, part in totals["parts"].items():
+            drawn[label.rpartition("/")[0]] += part["samples"]
+        for label, part in totals["parts"].items():
+            part["share"] = part["samples"] / (drawn[label.rpartition("/")[0]] or 1)
+        return totals

@@ -21,6 +21,13 @@ class Identity(NamedTuple):
 
     sure: str = ""
     likely: str = ""
+    # Of a list of shards only: digests of it in several forms, and two texts for messages.
+    resolved: str = ""
+    names: str = ""
+    sorted_names: str = ""
+    pairing: str = ""
+    shards: str = ""
+    place: str = ""
 
 
 def digest_of(values: Iterable[Any]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.address import Address
 from ..core.errors import BadData, bad_sample, check_callable, check_int, describe
-from ..core.item import Chunk, Item
+from ..core.item import Chunk, Item, gone
 from ..core.node import Chunks, Node, StreamContext, Wrapper, fetch_whole, opened, unknown_length
 from ..core.operation import Operation
 from ..core.operator import Operator
@@ -19,7 +19,7 @@ from ..core.position import Position, State
 from ..core.recipe import Recipe
 from ..core.stats import Stats
 from ..transforms.padding import Padding
-from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
+from ..transforms.stacking import Group, check_collate, stack_for
 
 # Dropped samples ride along with the next batch, unless it takes this many to come.
 _MOST_RIDERS = 256
@@ -42,7 +42,7 @@ class Batch(Operation):
             check_callable("cost", self.cost)
 
     def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
-        return [*before, self, Stack(self.collate, self.pad, unpadded_tokens(recipe))]
+        return [*before, self, stack_for(recipe, self.collate, self.pad)]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         return BatchNode(upstream, self, stats)
@@ -61,7 +61,7 @@ class Gather(Operator):
         self.spent: float = 0
 
     def push(self, sample: Any) -> Iterator[list[Any]]:
-        price = _checked_cost(self.cost(sample)) if self.cost else 1
+        price = checked_cost(self.cost(sample)) if self.cost else 1
         if self.spent + price > self.size:
             yield from self.flush()
         self.samples.append(sample)
@@ -75,10 +75,15 @@ class Gather(Operator):
             yield samples
 
 
-def _checked_cost(cost: Any) -> float:
+def checked_cost(cost: Any) -> float:
     if not isinstance(cost, numbers.Real) or not float(cost) >= 0:
         raise BadData(f"cost must return a number of at least 0, not {cost!r}")
     return float(cost)
+
+
+def filled(samples: list[Any], size: int, spare: Sequence[Any] = ()) -> list[Any]:
+    """The samples, then the spare ones, then the samples again."""
+    return list(itertools.islice(itertools.chain(samples, spare, itertools.cycle(samples)), size))
 
 
 class _Lookahead:
@@ -139,6 +144,7 @@ class BatchNode(Wrapper):
                 # Where the stream goes on, its next samples pad better than the batch's own.
                 lacking = self._lacking(members, context)
                 let_out(rest, ahead.next_values(lacking) if ahead and lacking else ())
+            self._stats.dropped += sum(member.count for member in members)
             members.clear()
 
         with opened(self.upstream, context, state) as chunks:
@@ -168,7 +174,10 @@ class BatchNode(Wrapper):
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         found = fetch_whole(self.upstream, context, itertools.chain.from_iterable(addresses))
-        return [self._group([found[each] for each in group], None, context) for group in addresses]
+        groups = [
+            [found[each] for each in group if found[each].value is not None] for group in addresses
+        ]
+        return [self._group(members, None, context) if members else gone() for members in groups]
 
     def _group(
         self,
@@ -179,9 +188,7 @@ class BatchNode(Wrapper):
     ) -> Item:
         samples = [member.value for member in members]
         if lacking := self._lacking(members, context):
-            samples += itertools.islice(
-                itertools.chain(spare, itertools.cycle(samples[:])), lacking
-            )
+            samples = filled(samples, self._batch.size, spare)
             self._stats.padded_rows += 0 if context.filler else lacking
         first, address = members[0], tuple([member.address for member in members])
         group = Group(samples, 0 if context.filler else len(members))
@@ -200,3 +207,6 @@ class BatchNode(Wrapper):
         if self._batch.cost:
             raise unknown_length("batches close on a cost")
         return samples // size if self._batch.drop_last else -(-samples // size)
+
+    def tuning(self) -> Any:
+        return self._batch.size, self.upstream.tuning()

@@ -14,7 +14,7 @@ from ..core.position import State
 from ..core.recipe import Recipe
 from ..core.stats import Stats
 from ..transforms.padding import Padding
-from ..transforms.stacking import Group, Stack, check_collate, unpadded_tokens
+from ..transforms.stacking import Group, Stack, check_collate, stack_for
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +28,7 @@ class Collate(Operation):
         check_collate("fn", self.fn, self.pad)
 
     def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
-        return [*before, self, _StackList(self.fn, self.pad, unpadded_tokens(recipe))]
+        return [*before, self, stack_for(recipe, self.fn, self.pad, _StackList)]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         return CollateNode(upstream)
@@ -41,16 +41,20 @@ class _StackList(Stack):
 class CollateNode(Wrapper):
     def open(self, context: StreamContext, state: State) -> Chunks:
         with opened(self.upstream, context, state) as chunks:
-            for chunk in chunks:
-                # One batch to a chunk, since `prefetch` counts chunks.
-                start = 0
-                for end, item in enumerate(chunk, 1):
-                    if _as_group(item, context).value is not None or end == len(chunk):
-                        yield chunk[start:end]
-                        start = end
+            yield from one_batch_each(chunks, lambda item: _as_group(item, context))
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         return [_as_group(item, context) for item in self.upstream.fetch(context, addresses)]
+
+
+def one_batch_each(chunks: Chunks, finish: Callable[[Item], Item]) -> Chunks:
+    """Finishes each item, and gives one batch to a chunk, since `prefetch` counts chunks."""
+    for chunk in chunks:
+        start = 0
+        for end, item in enumerate(chunk, 1):
+            if finish(item).value is not None or end == len(chunk):
+                yield chunk[start:end]
+                start = end
 
 
 def _as_group(item: Item, context: StreamContext) -> Item:

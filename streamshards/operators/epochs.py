@@ -14,48 +14,88 @@ from ..core.operation import Operation
 from ..core.position import NestedPosition, Position, State, StoredPosition
 from ..core.recipe import Recipe
 from ..core.stats import Stats
-from .repeat import RepeatNode
+from .batch import Batch
+from .repeat import RefillNode, RepeatNode
 
 log = logging.getLogger("streamshards")
 
 
 @dataclass(frozen=True, repr=False)
 class CutEpochs(Operation):
-    """`following` is the stage that it feeds."""
+    """`following` is the stage that it feeds. `each` is the samples in an item, if it is known."""
 
     name = "epoch_samples"
     samples: int
     following: Operation | None
+    each: int | None
 
     def node(self, upstream: Node, stats: Stats) -> Node:
-        return EpochNode(RepeatNode(upstream, None), self.samples)
+        return EpochNode(RepeatNode(upstream, None), self.samples, self.each)
 
     @property
     def takes_rows(self) -> bool:
         return self.following is not None and self.following.takes_rows
 
 
+@dataclass(frozen=True, repr=False)
+class Refill(Operation):
+    name = "refill"
+    following: Operation
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        return RefillNode(upstream, None)
+
+    @property
+    def takes_rows(self) -> bool:
+        return self.following.takes_rows
+
+
 def with_epochs_cut(stages: list[Operation], recipe: Recipe, samples: int) -> list[Operation]:
     """Epochs are cut before the first stage that holds items, so that none is held across them."""
-    for stage in Recipe(recipe.origin).all_stages():
-        if stage.holds_items:
-            raise ConfigError(
-                f"epoch_samples counts samples, so {stage.name} after the mix, not in its parts"
-            )
-    before = list(itertools.takewhile(lambda stage: not stage.holds_items, stages))
-    after = stages[len(before) :]
+    before, after = _at_first_holder(stages)
     for stage in after:
         if stage.sets_length:
             raise ConfigError(f"with epoch_samples, put {stage.name}() before {after[0].name}()")
-    return [*before, CutEpochs(samples, next(iter(after), None)), *after]
+    each = _samples_in_an_item(Recipe(recipe.origin, tuple(before)))
+    return [*before, CutEpochs(samples, next(iter(after), None), each), *after]
+
+
+def with_refill(stages: list[Operation]) -> list[Operation]:
+    """A part of an endless mix starts again before it is batched, so that no batch is short."""
+    before, after = _at_first_holder(stages)
+    if not after or any(stage.sets_length for stage in after):
+        return stages
+    return [*before, Refill(after[0]), *after]
+
+
+def _at_first_holder(stages: list[Operation]) -> tuple[list[Operation], list[Operation]]:
+    before = list(itertools.takewhile(lambda stage: not stage.holds_items, stages))
+    return before, stages[len(before) :]
+
+
+def _samples_in_an_item(recipe: Recipe) -> int | None:
+    """Beyond single samples, it is known for a mix whose parts have plain batches of one size."""
+    if not any(stage.holds_items for stage in recipe.all_stages()):
+        return 1
+    sizes: set[int | None] = set()
+    for branch in recipe.origin.branches:
+        first, *later = _at_first_holder(list(branch.all_stages()))[1] or [Operation()]
+        plain = recipe.origin.refills and all(
+            stage.per_sample and not stage.splits_samples for stage in [*later, *recipe.stages]
+        )
+        sizes.add(first.size if plain and isinstance(first, Batch) and not first.cost else None)
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 class EpochNode(Wrapper):
-    """Each epoch goes on where the last one ended, and is followed by a boundary."""
+    """Each epoch goes on where the last one ended, and is followed by a boundary.
 
-    def __init__(self, upstream: Node, samples: int) -> None:
+    Where an item has several samples, the epoch ends with the one that fills it.
+    """
+
+    def __init__(self, upstream: Node, samples: int, each: int | None) -> None:
         super().__init__(upstream)
-        self._samples = samples
+        self._samples, self._each = samples, each
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         quota = _share(self._samples, context)
@@ -65,7 +105,7 @@ class EpochNode(Wrapper):
             with opened(self.upstream, _of_input(context), None) as chunks:
                 yield from chunks
             return
-        epoch, (behind, left) = context.epoch, _standing(state, quota, context.epoch)
+        epoch, (behind, left) = context.epoch, _standing(state, quota, context)
         if behind:
             log.warning(
                 "reading past %d samples to reach epoch %d; load_state_dict gets there at once",
@@ -86,11 +126,12 @@ class EpochNode(Wrapper):
             for chunk in chunks:
                 for item in chunk:
                     inner = inner if item.position is None else item.position
+                    count = 0 if item.value is None else 1 if self._each == 1 else item.count
                     if behind:
-                        behind -= item.value is not None
+                        behind = max(behind - count, (behind - 1) // quota * quota)
                         _pass_over(item, inner, context)
                     else:
-                        left -= item.value is not None
+                        left = max(left - count, 0)
                         if item.position is not None:
                             item.position = NestedPosition({"epoch": epoch, "left": left}, (inner,))
                         out.append(item)
@@ -109,11 +150,13 @@ class EpochNode(Wrapper):
         return self.upstream.fetch(_of_input(context), addresses)
 
     def length(self, context: StreamContext) -> float:
-        return _share(self._samples, context)
+        if self._each is None:
+            raise TypeError("the length is not known: the items of the mix differ in their samples")
+        return -(-_share(self._samples, context) // self._each)
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
         quotas = (len(range(rank, self._samples, len(states))) for rank in range(len(states)))
-        standings = [_standing(*each, context.epoch) for each in zip(states, quotas)]
+        standings = [_standing(*each, context) for each in zip(states, quotas)]
         behind, left = (_share(sum(column), context) for column in zip(*standings))
         inner = self.upstream.rescale(list(map(inner_state, states)), _of_input(context))
         return {"epoch": context.epoch, "left": left, "behind": behind, "inner": [inner]}
@@ -122,10 +165,10 @@ class EpochNode(Wrapper):
         return {"epoch_samples": self._samples, "of": self.upstream.signature()}
 
 
-def _standing(state: State, quota: int, epoch: int) -> tuple[int, int]:
+def _standing(state: State, quota: int, context: StreamContext) -> tuple[int, int]:
     """How many samples of earlier epochs are to be passed over, and how many this one lacks."""
-    state = state or {"epoch": 0, "left": quota}
-    behind, later = state.get("behind", 0), epoch - state["epoch"]
+    state = state or {"epoch": context.first_epoch, "left": quota}
+    behind, later = state.get("behind", 0), context.epoch - state["epoch"]
     if later > 0:
         return behind + state["left"] + (later - 1) * quota, quota
     return behind, 0 if later else state["left"]
@@ -138,7 +181,7 @@ def _pass_over(item: Item, position: Position, context: StreamContext) -> None:
 
 
 def _of_input(context: StreamContext) -> StreamContext:
-    return replace(context, epoch=0, endless=True)
+    return replace(context, epoch=context.first_epoch, endless=True)
 
 
 def _share(samples: int, context: StreamContext) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..core.address import Address, pack_addresses, unpack_addresses
 from ..core.errors import StateError, bad_sample, check_callable, describe
-from ..core.item import Item
+from ..core.item import Item, gone
 from ..core.node import (
     Chunks,
     Node,
@@ -107,7 +107,7 @@ def _begun(state: State, context: StreamContext) -> Any:
 
 def _rest_of(parent: Item, done: int, epoch: int, later: Any) -> Iterator[Item]:
     inner = parent.position
-    if not parent.value and not done:
+    if not parent.value and not (done and parent.count):
         parent.value = None
         parent.position = None if inner is None else _Midway(inner, epoch, later)
         yield parent
@@ -122,6 +122,8 @@ def _rest_of(parent: Item, done: int, epoch: int, later: Any) -> Iterator[Item]:
 
 
 def _child(parent: Item, index: int) -> Item:
+    if parent.value is None:
+        return gone()
     if index >= len(parent.value):
         raise StateError(
             f"flat_map() gives fewer items for key {parent.key!r} than when the state was saved"

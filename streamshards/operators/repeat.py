@@ -128,5 +128,18 @@ class RepeatNode(Wrapper):
         return {"repeat": self.upstream.signature()}
 
 
+class RefillNode(RepeatNode):
+    """A part of a mix under `epoch_samples`. It starts again by itself, so the weights hold."""
+
+    patience = 1
+
+    def _may_borrow(self, context: StreamContext) -> bool:
+        return context.readers > 1
+
+    def _round(self, number: int, context: StreamContext) -> StreamContext:
+        # Until a part first runs out, the order is that of a mix that ends.
+        return context.below("round", number) if number else context
+
+
 def _own_rest(state: State) -> State:
     return FINISHED if state.get("borrowing") else inner_state(state)

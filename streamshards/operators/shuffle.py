@@ -10,7 +10,7 @@ from ..core.recipe import Recipe
 @dataclass(frozen=True, repr=False)
 class Shuffle(Operation):
     name = "shuffle"
-    per_sample = True
+    per_sample = shuffles = True
     buffer: int
     open_shards: int = 16
 

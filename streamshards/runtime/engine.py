@@ -12,7 +12,6 @@ from ..core.recipe import Recipe
 from ..core.stats import Stats
 from ..core.traits import Identity
 from ..distributed.ranks import Ranks, find_ranks
-from ..operators.shuffle import Shuffle
 from ..transforms.cuda_streams import SideStream
 from .options import Options
 from .planner import Planner
@@ -35,9 +34,9 @@ class Engine:
         # Under `epoch_samples` a whole pass leaves its stream open for the next.
         self.kept_stream: Prefetch | None = None
         self._copies: SideStream | None = None
-        self.first_order = False  # see `StreamContext`
+        self.first_order, self.first_epoch = False, 0  # see `StreamContext`
         self._ranks: Ranks | None = None
-        self._identities: list[Identity] | None = None
+        self._identities: dict[str, Identity] | None = None
         self._owner = os.getpid()
 
     @property
@@ -56,10 +55,11 @@ class Engine:
         wanted = self.options.workers
         return share_of_cores(self.ranks.world_size) if wanted is None else wanted
 
-    def identities(self, anew: bool = False) -> list[Identity]:
+    def identities(self, anew: bool = False) -> dict[str, Identity]:
         """Those of the data as the latest pass found it."""
         if anew or self._identities is None:
-            self._identities = [origin.identity() for origin in self.recipe.all_origins()]
+            origins = self.recipe.labelled_origins()
+            self._identities = {label: origin.identity() for label, origin in origins}
         return self._identities
 
     def begin(self, progress: Progress) -> None:
@@ -81,7 +81,7 @@ class Engine:
             raise ConfigError(
                 'even="pad" needs a process group: start one, and omit rank= or add group='
             )
-        return even == "pad" or (even == "auto" and grouped and self.recipe.has(Shuffle))
+        return even == "pad" or (even == "auto" and grouped and self.recipe.shuffles)
 
     def context(self, epoch: int) -> StreamContext:
         ranks = self.ranks
@@ -94,6 +94,7 @@ class Engine:
             num_workers=self.options.num_workers,
             skipping=bool(self.policy.skippable),
             first_order=self.first_order,
+            first_epoch=self.first_epoch,
             checking=self.options.checking,
         )
 

@@ -25,6 +25,7 @@ class Options:
     on_error: str = "raise"
     max_skipped: float = 0.1
     progress: bool = False
+    moved: bool = False
     worker: int = 0
     num_workers: int = 1
     checking: bool = False  # see `StreamContext`

@@ -2,35 +2,46 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..core.members import Need
 from ..core.node import Node
 from ..core.operation import Operation
 from ..core.recipe import Reading, Recipe
+from ..core.seeds import stable_hash
+from ..core.stats import PartStats
 from ..core.transform import Transform
 from ..distributed.devices import is_accelerator
-from ..operators.epochs import with_epochs_cut
+from ..operators.epochs import with_epochs_cut, with_refill
 from ..operators.shuffle import Shuffle
-from ..sources.meter import SourceMeter
+from ..sources.meter import PassCounter, SourceMeter
 from .fused import FusedStages
 from .worker_pool import FusedNode, WorkerPool
+
+
+class _Surroundings(NamedTuple):
+    """What a part of a mix has from the recipe around it. It serves the needs of `later`."""
+
+    numbers: Iterator[int]
+    label: str = ""
+    shuffle: Shuffle | None = None
+    later: tuple[Operation, ...] = ()
+    endless: bool = False
 
 
 class Planner:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._stats = pool, pool.stats
-        self._numbers = itertools.count()
 
-    def build(
-        self,
-        recipe: Recipe,
-        epoch_samples: int | None = None,
-        shuffle: Shuffle | None = None,
-        later: tuple[Operation, ...] = (),
+    def build(self, recipe: Recipe, epoch_samples: int | None) -> Node:
+        around = _Surroundings(itertools.count(), endless=bool(epoch_samples))
+        return self._fold(recipe, around, epoch_samples)
+
+    def _fold(
+        self, recipe: Recipe, around: _Surroundings, epoch_samples: int | None = None
     ) -> Node:
-        """A part of a mix inherits its `shuffle`, and serves the needs of its `later` stages."""
-        shuffle = next((each for each in recipe.stages if isinstance(each, Shuffle)), shuffle)
-        node = self._origin(recipe, shuffle, recipe.stages + later)
+        node = self._origin(recipe, around)
         stages = functools.reduce(
             lambda before, stage: stage.joined_to(before, recipe),
             recipe.origin.with_own_stages(list(recipe.stages)),
@@ -38,6 +49,8 @@ class Planner:
         )
         if epoch_samples:
             stages = with_epochs_cut(stages, recipe, epoch_samples)
+        elif around.endless:
+            stages = with_refill(stages)
         batched, on_device = Recipe(recipe.origin).is_batched, False
         fused: FusedStages | None = None
         for stage in stages:
@@ -53,17 +66,29 @@ class Planner:
                 fused = FusedStages(batched, on_device, self._pool.devices)
                 node = FusedNode(node, fused, self._pool)
             # Only stages that can draw are numbered, so adding another kind changes no draw.
-            number = next(self._numbers) if stage.is_random or stage.runs_user_code else -1
+            number = next(around.numbers) if stage.is_random or stage.runs_user_code else -1
             fused.stages.append((stage, number, self._stats.add_stage(stage.name)))
         return node
 
-    def _origin(
-        self, recipe: Recipe, shuffle: Shuffle | None, stages: tuple[Operation, ...]
-    ) -> Node:
-        branches = [self.build(branch, None, shuffle, stages) for branch in recipe.origin.branches]
+    def _origin(self, recipe: Recipe, around: _Surroundings) -> Node:
+        origin, stages = recipe.origin, recipe.stages + around.later
+        shuffle = next(
+            (each for each in recipe.stages if isinstance(each, Shuffle)), around.shuffle
+        )
+        branches = []
+        for label, branch in origin.labelled_branches(around.label):
+            # A named part numbers its own stages, so that no other's coming or going moves a draw.
+            numbers = itertools.count(stable_hash(label) >> 1) if origin.names else around.numbers
+            inside = _Surroundings(
+                numbers, label, shuffle, stages, around.endless and origin.refills
+            )
+            self._stats.parts[label] = stats = PartStats()
+            branches.append((self._fold(branch, inside), stats))
         buffer, open_parts = (shuffle.buffer, shuffle.open_shards) if shuffle else (0, 1)
-        node = recipe.origin.node(Reading(buffer, open_parts, _needs(stages), branches))
-        return node if branches else SourceMeter(node, self._stats.add_stage("read"))
+        node = origin.node(Reading(buffer, open_parts, _needs(stages), branches))
+        if not branches:
+            node = SourceMeter(node, self._stats.add_stage("read"))
+        return PassCounter(node, self._stats.parts[around.label]) if around.label else node
 
 
 def _needs(stages: tuple[Operation, ...]) -> tuple[Need, ...]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core.errors import StateError
-from ..core.node import Node, StreamContext, difference
+from ..core.node import Node, StreamContext
 from ..core.position import FINISHED, Position, StoredPosition
 from ..core.seeds import stable_hash
 from ..core.traits import Identity
+from .fit import Fitting, Gravity, Misfit
 
 FORMAT = 1
 _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts", "deal", "check")
@@ -31,7 +32,7 @@ class Progress:
 
 
 def dump_state(
-    progress: Progress, node: Node, context: StreamContext, data: list[Identity]
+    progress: Progress, node: Node, context: StreamContext, data: Mapping[str, Identity]
 ) -> dict[str, Any]:
     position = progress.position.dump()
     state = {
@@ -45,26 +46,30 @@ def dump_state(
         "counts": [progress.seen, progress.skipped, progress.padded],
         "deal": progress.deal,
         "check": _digest(position),
-        "data": data,
+        "data": {label: _without_blanks(each._asdict()) for label, each in data.items()},
+        "first_epoch": context.first_epoch,
         "order": 1 if context.first_order else 2,
     }
     return dict(json.loads(json.dumps(state)))  # shares nothing with the running loader
 
 
+def _without_blanks(fields: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in fields.items() if value}
+
+
 def load_state(
-    saved: Any, node: Node, context: StreamContext, data: list[Identity]
-) -> tuple[Progress, bool]:
+    saved: Any, node: Node, context: StreamContext, data: Mapping[str, Identity], moved: bool
+) -> tuple[Progress, StreamContext]:
     """From this rank's state, or from the states of all ranks of any layout.
 
-    Also tells whether it goes on in the first release's order.
+    The context comes back with the `first_order` and the `first_epoch` of the state.
     """
     one = isinstance(saved, Mapping)
     states = [saved] if one else saved
     if not isinstance(states, Sequence) or isinstance(states, str | bytes) or not states:
         raise StateError("load_state_dict takes a state_dict(), or the list of those of all ranks")
-    recipe = node.signature()
     for state in states:
-        _check(state, context.seed, recipe)
+        _check(state, context.seed)
     states = json.loads(json.dumps([dict(state) for state in states]))
     size = states[0]["world_size"]
     if one and size > 1:
@@ -75,36 +80,50 @@ def load_state(
             )
     else:
         states = _by_rank(states, size)
-    first_order = states[0].get("order", 1) == 1
-    if size == context.world_size:
-        mine = states[0 if one else context.rank]
-        progress = _same_layout(mine)
+    same_layout = size == context.world_size
+    mine = states[context.rank if same_layout and not one else 0]
+    first_order, first_epoch = mine.get("order", 1) == 1, mine.get("first_epoch", 0)
+    context = replace(context, first_order=first_order, first_epoch=first_epoch)
+    if _has_other_data(mine, states, node.signature(), data, moved):
+        context = replace(context, first_order=False, first_epoch=mine["epoch"])
+        progress = Progress(mine["epoch"], restored=True)
     else:
-        mine, progress = (
-            states[0],
-            _rescaled(states, node, replace(context, first_order=first_order)),
-        )
-    _check_data([Identity(*each) for each in mine.get("data", ())], data)
+        progress = _same_layout(mine) if same_layout else _rescaled(states, node, context)
     progress.layout = context.rank, context.world_size
-    return progress, first_order
+    return progress, context
 
 
-def _check_data(saved: list[Identity], now: list[Identity]) -> None:
-    for then, identity in zip(saved, now):
-        if then.sure != identity.sure:
-            raise StateError(
-                "the shard list or the samples changed since the state was saved, so a resume "
-                "would lose and repeat samples"
-            )
-        if then.likely != identity.likely:
-            warnings.warn(
-                "the shards' sizes or a dataset's content changed since the state was saved. If "
-                "samples moved, this epoch loses some and repeats others",
-                stacklevel=4,
-            )
+def _has_other_data(
+    mine: Any, states: list[Any], recipe: Any, data: Mapping[str, Identity], moved: bool
+) -> bool:
+    """Raises unless the state fits, or the data changed between two epochs."""
+    misfits: dict[Misfit, None] = {}
+    for state in (mine, *states):
+        # Only a list of shards is the same on all ranks.
+        found = {label: Identity(**each) for label, each in state.get("data", {}).items()}
+        saved = {label: each for label, each in found.items() if state is mine or each.shards}
+        misfits |= dict.fromkeys(Fitting(saved, data, moved).misfits(state["recipe"], recipe))
+    begun = any(state["counts"][0] or state["deal"] for state in states)
+    between = not begun and 0 < mine["epoch"] == min(state["epoch"] for state in states)
+    changes = [each.text for each in misfits if each.gravity is Gravity.DATA]
+    for gravity, text in misfits:
+        if gravity is Gravity.RECIPE:
+            raise StateError(text)
+    if changes and not between:
+        raise StateError(
+            f"{changes[0]}. With other data, a resume would lose and repeat samples, so only a "
+            "state from between two epochs accepts it"
+        )
+    goes_on = any(state["position"] for state in states)  # as under `epoch_samples`
+    for gravity, text in misfits:
+        if gravity is Gravity.NOTE or (gravity is Gravity.DOUBT and goes_on and not changes):
+            warnings.warn(text, stacklevel=4)
+    if changes and goes_on:
+        warnings.warn(f"{changes[0]}. So a new pass over all the data begins", stacklevel=4)
+    return bool(changes)
 
 
-def _check(state: Any, seed: int, recipe: Any) -> None:
+def _check(state: Any, seed: int) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("this is not the state of a streamshards loader")
     if state["version"] != FORMAT:
@@ -112,28 +131,31 @@ def _check(state: Any, seed: int, recipe: Any) -> None:
             f"the state has format version {state['version']!r}, and this release reads "
             f"{FORMAT}; upgrade streamshards"
         )
-    if any(name not in state for name in _FIELDS) or _digest(state["position"]) != state["check"]:
+    whole = all(name in state for name in _FIELDS) and isinstance(state["recipe"], Mapping)
+    if not whole or _digest(state["position"]) != state["check"]:
         raise StateError("the state is damaged: it is not as state_dict() gave it")
     if state["seed"] != seed:
         raise StateError(f"the state was saved with seed={state['seed']}, not seed={seed}")
-    if state["recipe"] != recipe:
-        raise StateError(
-            "the shard list or other source, or the stages that set the order, changed since the "
-            f"state was saved: {difference(state['recipe'], recipe)}"
-        )
 
 
 def _by_rank(states: list[Any], size: int) -> list[Any]:
     by_rank: dict[int, Any] = {}
     for state in states:
         # The peers of a tensor-parallel replica give the same state.
-        if state["world_size"] != size or by_rank.setdefault(state["rank"], state) != state:
+        if state["world_size"] != size or _place(
+            by_rank.setdefault(state["rank"], state)
+        ) != _place(state):
             raise StateError("the states in the list are not from one checkpoint")
     if absent := [rank for rank in range(size) if rank not in by_rank]:
         raise StateError(
             f"the list of states is incomplete: it lacks ranks {absent[:32]} of {size}"
         )
     return [by_rank[rank] for rank in range(size)]
+
+
+def _place(state: Any) -> Any:
+    """All but where the data lies, which may differ from machine to machine."""
+    return {**state, "data": None}
 
 
 def _same_layout(state: Any) -> Progress:

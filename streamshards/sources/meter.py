@@ -4,7 +4,7 @@ import time
 
 from ..core.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
 from ..core.position import State
-from ..core.stats import StageStats
+from ..core.stats import PartStats, StageStats
 
 
 class SourceMeter(Wrapper):
@@ -26,3 +26,19 @@ class SourceMeter(Wrapper):
         if context.skipping:
             raise unknown_length("on_error may skip samples, whatever their counts")
         return self.upstream.length(context)
+
+
+class PassCounter(Wrapper):
+    """Counts how often the source of a mix's part is read to its end."""
+
+    def __init__(self, upstream: Node, stats: PartStats) -> None:
+        super().__init__(upstream)
+        self._stats = stats
+
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        counts = not context.filler
+        if counts and context.path[-2] == "round":  # a resumed run knows of the earlier rounds
+            self._stats.passes = max(self._stats.passes, int(context.path[-1]))
+        with opened(self.upstream, context, state) as chunks:
+            yield from chunks
+        self._stats.passes += counts

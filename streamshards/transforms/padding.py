@@ -1,5 +1,6 @@
 """Pads the ragged fields of a batch."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -56,8 +57,13 @@ def padded(column: list[Any], padding: Padding) -> tuple[torch.Tensor, torch.Ten
     if len(dtypes) > 1:
         raise BadData(f"{field!r} has different dtypes: {sorted(map(str, dtypes))}")
     dtype, value = dtypes.pop(), padding.value or 0
-    if not dtype.is_floating_point and torch.tensor(value).to(dtype).item() != value:
-        raise BadData(f"{field!r} is {dtype}, which cannot hold the padding {value}")
+    check_fits(field, dtype, value)
     batch = pad_sequence([sequence.to(dtype) for sequence in sequences], True, value, side)
     ones = [torch.ones(len(sequence), dtype=torch.bool) for sequence in sequences]
     return batch.movedim(1, axis + (axis >= 0)).contiguous(), pad_sequence(ones, True, 0, side)
+
+
+@functools.lru_cache
+def check_fits(field: str, dtype: torch.dtype, value: float) -> None:
+    if not dtype.is_floating_point and torch.tensor(value).to(dtype).item() != value:
+        raise BadData(f"{field!r} is {dtype}, which cannot hold the padding {value}")

@@ -15,6 +15,7 @@ from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .blocks import is_row, stack_rows, tensor_of
 from .containers import as_tensor, is_array, is_tensordict
+from .packed_rows import sequence_bounds
 from .padding import Padding, padded
 from .text.tokenize import Tokenize
 
@@ -35,7 +36,7 @@ def check_collate(name: str, collate: Any, pad: tuple[Padding, ...]) -> None:
             raise ConfigError(f"{name}= replaces the default, so it must do its own padding")
 
 
-def unpadded_tokens(recipe: Recipe) -> Tokenize | None:
+def _unpadded_tokens(recipe: Recipe) -> Tokenize | None:
     """The stage that leaves its padding to the batch."""
     before = itertools.takewhile(lambda stage: not stage.makes_batches, recipe.all_stages())
     found = [stage for stage in before if isinstance(stage, Tokenize) and stage.pad == "longest"]
@@ -50,6 +51,7 @@ class Stack(Transform):
     collate: Callable[[list[Any]], Any] | None
     pad: tuple[Padding, ...]
     tokens: Tokenize | None
+    packed: bool
 
     @property
     def runs_user_code(self) -> bool:
@@ -96,6 +98,8 @@ class Stack(Transform):
                 batch[field], batch[f"{field}_mask"] = padded(column, padding)
             else:
                 batch[field] = column if field == "__key__" else _stack(column, repr(field))
+        if self.packed and torch.is_tensor(batch.get("position_ids")):
+            batch |= sequence_bounds(batch["position_ids"])
         return batch
 
     def _beside_tokens(
@@ -111,6 +115,16 @@ class Stack(Transform):
                 stacklevel=1,
             )
         return padding._replace(side=self.tokens.side)
+
+
+def stack_for(
+    recipe: Recipe,
+    collate: Callable[[list[Any]], Any] | None,
+    pad: tuple[Padding, ...],
+    kind: type[Stack] = Stack,
+) -> Stack:
+    packed = any("segment_ids" in (stage.makes() or ()) for stage in recipe.all_stages())
+    return kind(collate, pad, None if packed else _unpadded_tokens(recipe), packed)
 
 
 def _have_one_shape(*values: Any) -> bool:

@@ -3,13 +3,13 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.address import Address, Shared
 from ...core.errors import ConfigError, StateError, describe
-from ...core.item import Item
+from ...core.item import Item, gone
 from ...core.node import (
     Chunks,
     Node,
@@ -26,7 +26,7 @@ from ...core.operation import Operation
 from ...core.operator import Operator
 from ...core.position import State
 from ...core.seeds import salt_again, stable_hash
-from ...core.stats import StageStats, Stats
+from ...core.stats import Stats
 from .replay import OperatorPass, Packed
 from .runner import FLUSH, LISTED, MADE, Runner, Snapshot, copied
 
@@ -34,7 +34,7 @@ from .runner import FLUSH, LISTED, MADE, Runner, Snapshot, copied
 @dataclass(frozen=True, repr=False)
 class Apply(Operation):
     name = "apply"
-    holds_items = True
+    holds_items = regroups = True
     operator: Operator
     elastic: bool = False
 
@@ -57,26 +57,43 @@ class Apply(Operation):
         return type(self.operator).__name__
 
     def node(self, upstream: Node, stats: Stats) -> Node:
-        return ApplyNode(upstream, self, stats.add_stage(f"apply({self.operator_name})"))
+        name, shown = self.operator_name, f"apply({self.operator_name})"
+        return OperatorNode(upstream, lambda _: self.operator, name, stats, self.elastic, shown)
 
     def makes(self) -> tuple[str, ...] | None:
         return () if self.elastic else None
 
 
-class ApplyNode(Wrapper):
-    def __init__(self, upstream: Node, stage: Apply, stats: StageStats) -> None:
+class OperatorNode(Wrapper):
+    """Runs what `make` gives for a seed. Its `settings` may change between two runs."""
+
+    def __init__(
+        self,
+        upstream: Node,
+        make: Callable[[int], Operator],
+        name: str,
+        stats: Stats,
+        elastic: bool = True,
+        shown: str = "",
+        settings: Any = None,
+    ) -> None:
         super().__init__(upstream)
-        self._stage, self._stats = stage, stats
+        self._make, self._name, self._elastic, self._settings = make, name, elastic, settings
+        self._stats = stats.add_stage(shown or name)
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         new_runner = functools.partial(self._runner, context)
+        tuning = stable_hash(ascii(self.tuning()))
+        if state and self._elastic and (saved := Packed.of(state)).tuning != tuning:
+            # A replay would go another way, so what was held is pushed anew, as after a rescale.
+            state = _to_push(saved.waiting or (), state["epoch"], inner_state(state, -1))
         with opened(self.upstream, context, inner_state(state)) as chunks:
-            run = OperatorPass(self.upstream, new_runner, self._stage.elastic, context, state)
+            run = OperatorPass(self.upstream, new_runner, self._elastic, context, state, tuning)
             yield from chunked_by_samples(run.items(itertools.chain.from_iterable(chunks)))
 
     def _runner(self, context: StreamContext, epoch: int) -> Runner:
         salt = stable_hash(replace(context, epoch=epoch).salt, "apply", context.reader)
-        return Runner(self._stage.operator, self._stage.elastic, salt, self._stats)
+        return Runner(self._make(salt), self._name, self._elastic, salt, self._stats)
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         chains = _longest_chains([call for kind, call, _ in addresses if kind == MADE])
@@ -92,7 +109,7 @@ class ApplyNode(Wrapper):
             if address in wanted
         }
         if any(address[0] == MADE and address not in made for address in addresses):
-            raise StateError(f"{self._stage.operator_name} does not yield again what it did before")
+            raise StateError(f"{self._name} does not yield again what it did before")
         return [made.get(address) or _pushed_again(address, found) for address in addresses]
 
     def _made_again(
@@ -107,14 +124,14 @@ class ApplyNode(Wrapper):
                     yield (MADE, call, item.address[2]), item
 
     def length(self, context: StreamContext) -> float:
-        why = f"{self._stage.operator_name} may give any number of items"
+        why = f"{self._name} may give any number of items"
         return endless_or_unknown(self.upstream, context, why)
 
     def rescale(self, states: Sequence[State], context: StreamContext) -> State:
         begun = [state for state in states if isinstance(state, dict)]
         waiting = [Packed.of(state).waiting for state in begun]
-        if not self._stage.elastic or None in waiting:
-            raise fixed_layout(f"{self._stage.operator_name} has no elastic=True, so it")
+        if not self._elastic or None in waiting:
+            raise fixed_layout(f"{self._name} has no elastic=True, so it")
         inner = self.upstream.rescale([inner_state(state, 1) for state in states], context)
         held = [
             address
@@ -126,11 +143,17 @@ class ApplyNode(Wrapper):
         first, stop = (
             len(held) * n // context.world_size for n in (context.rank, context.rank + 1)
         )
-        mine = tuple(held[first:stop])
-        return Packed(dealt=mine, waiting=mine).dump(context.epoch, inner, inner)
+        return _to_push(tuple(held[first:stop]), context.epoch, inner)
 
     def signature(self) -> Any:
-        return {"apply": self._stage.operator_name, "of": self.upstream.signature()}
+        return {"apply": self._name, "of": self.upstream.signature()}
+
+    def tuning(self) -> Any:
+        return self._settings, self.upstream.tuning()
+
+
+def _to_push(held: tuple[Address, ...], epoch: int, inner: State) -> State:
+    return Packed(dealt=held, waiting=held).dump(epoch, inner, inner)
 
 
 def _longest_chains(calls: list[Shared]) -> list[list[Shared]]:
@@ -152,6 +175,8 @@ def _inputs_of(chain: list[Shared]) -> list[Address]:
 def _pushed_again(address: Address, found: Mapping[Address, Item]) -> Item:
     kind, inner, times = address
     members = [found[each] for each in (inner if kind == LISTED else [inner])]
+    if not (members := [each for each in members if each.value is not None]):
+        return gone()
     first = members[0]
     value = [each.value for each in members] if kind == LISTED else first.value
     item = Item(copied(value), first.url, first.key, salt_again(first.salt, times), None)

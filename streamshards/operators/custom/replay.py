@@ -22,11 +22,15 @@ _DEALT_AT_ONCE = 1024
 
 
 class Packed(NamedTuple):
-    """What a state packs. `dealt` is to be pushed first, and `waiting` is for a rescale."""
+    """What a state packs. `dealt` is to be pushed first, and `waiting` is for a rescale.
+
+    `tuning` is a digest of the settings under which a replay goes as the run did.
+    """
 
     snapshot: Any = None
     inputs: int = 0
     dealt: tuple[Address, ...] = ()
+    tuning: int = 0
     steps: int = 0
     trail: int = 0
     waiting: tuple[Address, ...] | None = None
@@ -87,9 +91,10 @@ class OperatorPass:
         elastic: bool,
         context: StreamContext,
         state: State,
+        tuning: int,
     ) -> None:
         self._upstream, self._new_runner, self._elastic = upstream, new_runner, elastic
-        self._context, self._epoch = context, context.epoch
+        self._context, self._epoch, self._tuning = context, context.epoch, tuning
         # After `set_epoch` only the place in the input still holds.
         saved = Packed.of(state) if state and state["epoch"] == context.epoch else Packed()
         self._runner = new_runner(self._epoch)
@@ -182,7 +187,7 @@ class OperatorPass:
 
     def _rebase(self, snapshot: Snapshot) -> None:
         self._dealt, self._dealt_done = self._dealt[self._dealt_done :], 0
-        saved = Packed(snapshot, self._inputs, self._dealt)
+        saved = Packed(snapshot, self._inputs, self._dealt, self._tuning)
         self._base = _Base(saved, self._epoch, self._latest, self._runner.tickets)
         self._steps_done = 0
 

@@ -36,6 +36,10 @@ PUSHED, LISTED, MADE = range(3)
 FLUSH = "flush"  # stands in a chain of calls where a push has its item's address
 
 
+class Leftover(list[Any]):
+    """A list that leaves before it is full."""
+
+
 @dataclass(eq=False, slots=True)
 class Ticket:
     """What is known of a pushed item, without its value. `count` is 0 once it is counted."""
@@ -64,9 +68,11 @@ class Snapshot(NamedTuple):
 
 
 class Runner:
-    def __init__(self, operator: Operator, elastic: bool, salt: int, stats: StageStats) -> None:
+    def __init__(
+        self, operator: Operator, name: str, elastic: bool, salt: int, stats: StageStats
+    ) -> None:
         self._operator, self._elastic, self._stats = copy.deepcopy(operator), elastic, stats
-        self._original, self.name = operator, type(operator).__name__
+        self._original, self.name = operator, name
         # Values are kept until the next snapshot, so that no other object can take their ids.
         self._pushed: dict[int, tuple[Any, list[Ticket]]] = {}
         self._call: Shared | None = None
@@ -192,7 +198,7 @@ class Runner:
 
     def _output(self, value: Any, number: int, last: Item) -> Item:
         self.outputs += 1
-        is_list = id(value) not in self._pushed and type(value) is list and bool(value)
+        is_list = id(value) not in self._pushed and type(value) in (list, Leftover) and bool(value)
         members = value if is_list else [value]
         if not all(id(each) in self._pushed for each in members):
             return self._new_value(value, number, last)
@@ -252,8 +258,8 @@ def _claim(tickets: list[Ticket]) -> int:
 
 def copied(value: Any) -> Any:
     """Later stages change dicts in place, and the operator may still hold them."""
-    if type(value) is list:
-        return list(map(copied, value))
+    if type(value) in (list, Leftover):
+        return type(value)(map(copied, value))
     return copy.copy(value) if isinstance(value, dict) else value
 
 

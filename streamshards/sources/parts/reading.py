@@ -10,7 +10,6 @@ from typing import Any
 
 from ...core.address import Address
 from ...core.errors import StateError
-from ...core.identity import url_identity
 from ...core.item import Item, boundary
 from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
 from ...core.position import FINISHED, State
@@ -19,6 +18,7 @@ from ...core.seeds import permuted, salt_again, stable_hash
 from ...core.traits import Identity, digest_of
 from ...core.urls import local_path
 from .ledger import fresh_state
+from .listing_identity import identity_of
 from .seeking import Entry, OpenPart, PartRequest, SeekingSource
 from .split import RankAssignment, ShardSlice, deal_again
 from .window import Opener, Window, item_of
@@ -40,11 +40,13 @@ class Parts(Origin):
         """The sizes are those of some local files. Only a begun part is sure to matter."""
         some = self.urls[:: -(-len(self.urls) // _MOST_SIZES)]
         paths = [path for path in map(local_path, some) if path and os.path.isfile(path)]
-        return Identity(self._listing, digest_of(map(os.path.getsize, paths)))
+        return self._listing._replace(
+            likely=digest_of(map(os.path.getsize, paths)) if paths else ""
+        )
 
     @functools.cached_property
-    def _listing(self) -> str:
-        return digest_of(["\n".join(map(url_identity, self.urls))])
+    def _listing(self) -> Identity:
+        return identity_of(self.urls, self._source.pairing())
 
     def size_on_all_ranks(self) -> str:
         # Not the URLs themselves, which may differ from machine to machine.

@@ -68,6 +68,10 @@ class SeekingSource(Source):
     def identity(self) -> dict[str, Any]:
         """JSON that must be equal for a state to fit."""
 
+    def pairing(self) -> str:
+        """The settings by which a part is cut into samples."""
+        return ""
+
     def namesakes_before(self, part: int) -> int:
         """How many earlier parts have the same name and keys, and so would get the same draws."""
         return self._repeats.get(part, 0)

@@ -53,6 +53,9 @@ class Shards(SeekingSource):
     def identity(self) -> dict[str, Any]:
         return {"shard list": self._listing}
 
+    def pairing(self) -> str:
+        return "last dot" if self.last_dot else "first dot"
+
     @functools.cached_property
     def _listing(self) -> str:
         listing = without_credentials("\n".join(self.urls)) + f"\n{self.last_dot}"

@@ -1,0 +1,196 @@
+"""`batch(by=)`: only samples of one bucket share a batch."""
+
+import reprlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..core.address import Address
+from ..core.errors import BadData, ConfigError, check_callable, check_int, check_names
+from ..core.item import Item
+from ..core.members import missing
+from ..core.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..core.operation import Operation
+from ..core.operator import Operator
+from ..core.position import State
+from ..core.recipe import Recipe
+from ..core.stats import Stats
+from ..core.transform import StageContext, Transform
+from ..transforms.padding import Padding
+from ..transforms.stacking import Group, check_collate, stack_for
+from .batch import checked_cost, filled
+from .collate import one_batch_each
+from .custom.apply import OperatorNode
+from .custom.runner import Leftover
+
+# A sample waits for at most this many times `hold` arrivals.
+PATIENCE = 4
+_BATCHES_HELD, _HELD_WITH_COST = 16, 1000
+
+
+@dataclass(frozen=True, repr=False)
+class BucketBatch(Operation):
+    name = "batch"
+    needs_samples = holds_items = regroups = makes_batches = True
+    size: int | Mapping[Any, int]
+    by: str | Callable[[Any], Any]
+    hold: int | None = None
+    drop_last: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+    pad: tuple[Padding, ...] = ()
+    cost: Callable[[Any], float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.size, Mapping):
+            sizes = {key: check_int(f"size[{key!r}]", each) for key, each in self.size.items()}
+            object.__setattr__(self, "size", sizes or check_int("size", sizes))
+        else:
+            check_int("size", self.size)
+        if not callable(self.by) and not (isinstance(self.by, str) and check_names("by", self.by)):
+            raise ConfigError(f"by takes a field's name or a function, not {self.by!r}")
+        if self.hold is not None:
+            check_int("hold", self.hold)
+        check_collate("collate", self.collate, self.pad)
+        if self.cost is not None:
+            check_callable("cost", self.cost)
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        label = _Label(self.size, self.by, self.cost)
+        return [*before, label, self, stack_for(recipe, self.collate, self.pad)]
+
+    def node(self, upstream: Node, stats: Stats) -> Node:
+        largest = max(self.size.values()) if isinstance(self.size, Mapping) else self.size
+        hold = self.hold or (_HELD_WITH_COST if self.cost else _BATCHES_HELD * largest)
+        lists = OperatorNode(
+            upstream, lambda _: Buckets(hold), "batch(by=)", stats, settings=[self.size, hold]
+        )
+        return BucketNode(lists, self, stats)
+
+
+class Labelled(NamedTuple):
+    """A sample, and all that `Buckets` needs to know of it."""
+
+    sample: Any
+    bucket: Hashable
+    cost: float
+    budget: int
+
+
+@dataclass(frozen=True, repr=False)
+class _Label(Transform):
+    """Users' functions run here, in the pool, where a failure is one bad sample."""
+
+    name = "batch"
+    size: int | Mapping[Any, int]
+    by: str | Callable[[Any], Any]
+    cost: Callable[[Any], float] | None
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Labelled:
+        if callable(self.by):
+            bucket = _as_key(self.by(value))
+        elif isinstance(value, Mapping) and self.by in value:
+            bucket = _as_key(value[self.by])
+        else:
+            raise missing(f"field {self.by!r}", value if isinstance(value, Mapping) else {})
+        budget = self.size.get(bucket) if isinstance(self.size, Mapping) else self.size
+        if budget is None:
+            raise ConfigError(f"the sizes given to batch() have none for bucket {bucket!r}")
+        return Labelled(value, bucket, checked_cost(self.cost(value)) if self.cost else 1, budget)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return callable(self.by) or self.cost is not None
+
+
+def _as_key(value: Any) -> Hashable:
+    """Tensors would be compared by identity, and NaN equals nothing."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_key, value))
+    if not isinstance(value, Hashable) or value != value:
+        raise BadData(f"by must give a number, a text or a tuple, not {reprlib.repr(value)}")
+    return value
+
+
+class Buckets(Operator):
+    def __init__(self, hold: int) -> None:
+        self._hold, self._arrivals, self._held = hold, 0, 0
+        self._groups: dict[Hashable, _Waiting] = {}  # the oldest first
+
+    def push(self, item: Labelled) -> Iterator[list[Labelled]]:
+        self._arrivals += 1
+        group = self._groups.get(item.bucket)
+        if group and group.spent + item.cost > item.budget:
+            yield self._let_out(item.bucket)
+        if self._add(item, self._arrivals) >= item.budget:
+            yield self._let_out(item.bucket)
+        while self._groups:
+            bucket, oldest = next(iter(self._groups.items()))
+            if self._held <= self._hold and self._arrivals - oldest.since < PATIENCE * self._hold:
+                break
+            yield Leftover(self._let_out(bucket))
+
+    def flush(self) -> Iterator[list[Labelled]]:
+        for bucket in list(self._groups):
+            yield Leftover(self._let_out(bucket))
+
+    def state_dict(self) -> Any:
+        return [(self._arrivals - each.since, each.items) for each in self._groups.values()]
+
+    def load_state_dict(self, state: Any) -> None:
+        for age, items in state:
+            for item in items:
+                self._add(item, self._arrivals - age)
+
+    def _add(self, item: Labelled, arrival: int) -> float:
+        group = self._groups.setdefault(item.bucket, _Waiting(arrival, []))
+        group.items.append(item)
+        group.spent += item.cost
+        self._held += 1
+        return group.spent
+
+    def _let_out(self, bucket: Hashable) -> list[Labelled]:
+        items = self._groups.pop(bucket).items
+        self._held -= len(items)
+        return items
+
+
+@dataclass(slots=True)
+class _Waiting:
+    since: int
+    items: list[Labelled]
+    spent: float = 0
+
+
+class BucketNode(Wrapper):
+    """Drops or fills the short lists of `Buckets`, and takes the labels off."""
+
+    def __init__(self, upstream: Node, batch: BucketBatch, stats: Stats) -> None:
+        super().__init__(upstream)
+        self._batch, self._stats = batch, stats
+
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        drops = self._batch.drop_last and not context.filler
+
+        def finish(item: Item) -> Item:
+            if drops and type(item.value) is Leftover:
+                self._stats.dropped += item.count
+                item.value, item.count = None, 0
+            return self._as_group(item, context)
+
+        with opened(self.upstream, context, state) as chunks:
+            yield from one_batch_each(chunks, finish)
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return [self._as_group(item, context) for item in self.upstream.fetch(context, addresses)]
+
+    def _as_group(self, item: Item, context: StreamContext) -> Item:
+        if item.value is not None:
+            samples = [each.sample for each in item.value]
+            real = len(samples)
+            if context.pad and not self._batch.cost:
+                samples = filled(samples, item.value[0].budget)
+                self._stats.padded_rows += 0 if context.filler else len(samples) - real
+            item.value = Group(samples, 0 if context.filler else real)
+            item.rows = real, len(samples)
+        return item
