@@ -104,16 +104,18 @@ def add_stage(rng, chain, kinds):
         pipeline = pipeline.apply(Delay(rng.choice([0, 3, 30, 200])), elastic=True)
     elif kind == "regroup":
         pipeline = pipeline.apply(ByLength(rng.randint(1, 6)), elastic=True).flat_map(list)
+    elif kind == "reshuffle":
+        pipeline = pipeline.reshuffle(rng.choice([1, 4, 50]))
     elif kind == "number":
         pipeline, chain.rescales = pipeline.apply(Number()), False
     elif kind == "echo":
         pipeline, texts, chain.rescales = pipeline.apply(Echo()), texts and texts * 2, False
     chain.pipeline, chain.texts = pipeline, texts
-    chain.holds |= kind in ("delay", "regroup", "number", "echo")
+    chain.holds |= kind in ("delay", "regroup", "reshuffle", "number", "echo")
 
 
 STAGES = [
-    *["filter", "draw", "chunks", "flat_map", "delay", "delay", "regroup"] * 2,
+    *["filter", "draw", "chunks", "flat_map", "delay", "reshuffle", "regroup"] * 2,
     *["repeat", "repeat", "take", "number", "number", "echo"],
 ]
 
@@ -132,7 +134,10 @@ def draw_chain(rng, folder, bad):
     chain = draw_part(rng, folder, "a", bad)
     if rng.random() < 0.3:
         parts = [chain, draw_part(rng, folder, "b", bad)]
-        blend = ss.mix([part.pipeline for part in parts], weights=[1, rng.choice([1, 5])])
+        pipelines, weights = [part.pipeline for part in parts], [1, rng.choice([1, 5])]
+        if rng.random() < 0.5:
+            pipelines, weights = dict(zip("ba", pipelines)), dict(zip("ba", weights))
+        blend = ss.mix(pipelines, weights=weights)
         known = None not in (parts[0].texts, parts[1].texts)
         texts = parts[0].texts + parts[1].texts if known else None
         chain = Chain(blend, texts, all(part.rescales for part in parts))
@@ -143,7 +148,15 @@ def draw_chain(rng, folder, bad):
 
 
 def draw_grouping(rng, pipeline):
-    size, kind = rng.choice([1, 2, 3, 8]), rng.choice(["none", "batch", "cost", "lists", "held"])
+    kinds = ["none", "batch", "cost", "lists", "held", "buckets", "budgets", "pack", "packs"]
+    size, kind = rng.choice([1, 2, 3, 8]), rng.choice(kinds)
+    hold = rng.choice([1, 5, 100])
+    if kind in ("buckets", "budgets"):
+        cost = None if kind == "buckets" else lambda sample: len(sample["text"]) / 20
+        return pipeline.batch(size, by=lambda s: len(s["text"]) // 9, hold=hold, cost=cost)
+    if kind in ("pack", "packs"):
+        rows = pipeline.tokenize("bytes", length=64).pack(40, too_long="cut", hold=hold)
+        return rows if kind == "pack" else rows.batch(size)
     if kind == "cost":
         return pipeline.batch(50 + size, cost=lambda sample: len(sample["text"]))
     if kind == "lists":
@@ -154,8 +167,10 @@ def draw_grouping(rng, pipeline):
 
 
 def texts_of(steps):
-    each = (step["text"] for step in steps)
-    return Counter(text for one in each for text in (one if isinstance(one, list) else [one]))
+    def flat(texts):
+        return [x for each in texts for x in flat(each)] if isinstance(texts, list) else [texts]
+
+    return Counter(flat([step["text"] for step in steps]))
 
 
 class Trial:

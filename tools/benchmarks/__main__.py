@@ -14,6 +14,7 @@ ON_THE_CPU = (
     "processes",
     "memory",
     "training",
+    "shapes",
     "cache",
     "caption",
 )

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from helpers import photo, run
+from test_docs import run_page
+
+import streamshards as ss
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    sizes = [(120, 80), (80, 80), (70, 140)]
+    samples = [
+        {"__key__": str(n), "jpg": photo().resize(sizes[n % 3]), "txt": "a photo of"[: 2 + n] + "!"}
+        for n in range(9)
+    ]
+    ss.write(samples, "data")
+    return run_page("docs/shapes.md")
+
+
+def test_the_denoiser_learns_and_the_packed_loss_is_that_of_the_samples_alone(names):
+    assert sum(names["losses"][-9:]) < 0.5 * sum(names["losses"][:9])
+    for batch in run(names["rows"]):
+        alone = [torch.tensor([list(text.encode())]) for row in batch["text"] for text in row]
+        total = sum(names["model"](ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
+        expected = total / sum(ids.numel() - 1 for ids in alone)
+        assert len(alone) > len(batch["text"])
+        assert names["packed_loss"](batch).item() == pytest.approx(expected.item(), abs=2e-6)
