@@ -16,10 +16,11 @@ import atheris
 
 from streamshards.core.errors import BadData
 from streamshards.core.limits import Limits
+from streamshards.core.members import Need
 from streamshards.io import compression
-from streamshards.sources.tar import names, pairing, reader
+from streamshards.sources.tar import headers, layout, names, pairing, reader, waiting
 
-LIMITS = Limits(decompressed_bytes=1 << 20)
+LIMITS = Limits(decompressed_bytes=1 << 20, member_bytes=1 << 20, waiting_bytes=1000)
 
 
 class Pieces(io.BytesIO):
@@ -37,10 +38,11 @@ def samples(data: bytes, piece: int) -> list[object] | None:
         "fuzz",
         cursor=(0, 0, 0),
         wanted=None,
-        needs=(names.Need(("jpg",)), names.Need(("txt",), by_hand=True)),
+        needs=(Need(("jpg",)), Need(("txt",), by_hand=True)),
         last_dot=bool(len(data) % 2),
-        last_runs={},
-        waiting_bytes=1000,
+        layout=layout.Layout(),
+        links=None,
+        limits=LIMITS,
     )
     try:
         return [(entry.number, entry.sample, entry.problem) for entry in entries]
@@ -77,7 +79,7 @@ def write_seeds(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for module in (reader, pairing, names, compression):
+    for module in (reader, headers, pairing, waiting, names, compression):
         for holder in (module, *(each for each in vars(module).values() if isinstance(each, type))):
             for function in vars(holder).values():
                 if hasattr(function, "__code__") and function.__module__ == module.__name__:

@@ -1,5 +1,6 @@
 """The functions that start a pipeline."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -55,6 +56,28 @@ def shards(
         if cache_dir is None:
             raise ConfigError("cache_size needs a cache_dir")
     cache = None if cache_dir is None else ShardCache(Path(cache_dir).expanduser(), cache_size)
+    tars = _tars(spec, split, require, counts, retries, timeout, cache, limits)
+    return Pipeline(Recipe(Parts(tars)))
+
+
+def shards_to_check(
+    spec: Spec, *, split: str, require: Sequence[str], retries: int, timeout: float
+) -> Pipeline:
+    """As `shards`, but all headers of a local file are read first, whatever that costs."""
+    tars = _tars(spec, split, require, None, retries, timeout, None, DEFAULT_LIMITS)
+    return Pipeline(Recipe(Parts(dataclasses.replace(tars, thorough=True))))
+
+
+def _tars(
+    spec: Spec,
+    split: str,
+    require: str | Sequence[str],
+    counts: CountsSpec,
+    retries: int,
+    timeout: float,
+    cache: ShardCache | None,
+    limits: Limits,
+) -> Shards:
     transport = Transport(
         check_int("retries", retries, 0), check_positive("timeout", timeout), cache
     )
@@ -63,16 +86,14 @@ def shards(
         for choices in check_names("require", require or ())
     )
     urls = list_shards(spec, limits=limits)
-    counted = Counts(counts, urls, transport)
-    tars = Shards(
+    return Shards(
         urls=urls,
         last_dot=is_last_dot(split),
         require=needs,
-        counts=counted,
+        counts=Counts(counts, urls, transport),
         transport=transport,
         limits=limits,
     )
-    return Pipeline(Recipe(Parts(tars)))
 
 
 def source(source: Source) -> Pipeline:
@@ -89,7 +110,7 @@ def manifest(
     allow_outside: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """One sample for each row of JSON or JSON Lines files, compressed or not.
+    """One sample for each row of JSON, JSON Lines, CSV or TSV files, compressed or not.
 
         ss.manifest("rows.jsonl", key="id", files="image")
 

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..api.starters import shards_to_check
 from ..core.errors import Skip
 from ..core.members import IMAGE_FIELDS, fields_of
 from ..transforms.image import pillow
@@ -38,7 +39,8 @@ def run(options: argparse.Namespace) -> int:
     examples: list[dict[str, Any]] = []
     faults: list[Skip] = []
     count = 0
-    with common.lenient_loader(common.open_shards(options).map(_describe)) as loader:
+    pipeline = shards_to_check(common.spec_of(options), **common.shard_options(options))
+    with common.lenient_loader(pipeline.map(_describe)) as loader:
         for sample in common.progress(
             common.first_samples(loader, most, faults), options, "samples"
         ):

@@ -16,6 +16,9 @@ class Limits:
     json_depth: int = 200
     shards: int = 10_000_000
     waiting_bytes: int = 32 << 20
+    sample_bytes: int = 512 << 20
+    text_bytes: int = 64 << 20
+    side_pixels: int = 1 << 22
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from ..core.errors import BadData
+from ..core.errors import BadData, is_local_fault
 from ..core.limits import Limits
 from .connection import BLOCK
 from .streams import Stream
@@ -23,9 +23,14 @@ _FORMATS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ\0": lzma.open,
+    b"\x5d\0\0": lzma.open,  # the .lzma that came before .xz
     b"\x28\xb5\x2f\xfd": zstd.open,
     b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a skippable frame
 }
+
+
+def is_compressed(start: bytes) -> bool:
+    return start.startswith(tuple(_FORMATS))
 
 
 def decompress(start: bytes, rest: Stream, limits: Limits) -> Stream | None:
@@ -61,6 +66,8 @@ class _Decompressed:
         except EOFError:
             raise BadData("the compressed data is cut short") from None
         except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            if is_local_fault(error):
+                raise
             raise BadData(f"the compressed data is damaged ({error})") from None
         self._total += len(block)
         if self._total > self._limits.decompressed_bytes:

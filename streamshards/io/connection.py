@@ -1,9 +1,11 @@
 """What every way of fetching a URL has in common."""
 
+import time
 from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeAlias
 
 from ..core.concurrency import CancelScope
+from ..core.errors import describe, is_local_fault
 
 BLOCK = 1 << 20
 
@@ -22,7 +24,19 @@ class Interrupted(Exception):
 
     def __init__(self, reason: str, wait: float = 0.0) -> None:
         super().__init__(reason)
-        self.wait = wait
+        # A moment, since the failure of a shard that was opened ahead is seen only later.
+        self.not_before = time.monotonic() + wait
+
+
+def failure_of(error: BaseException) -> BaseException:
+    """What to raise for a client's error: a fault of this machine that it wraps, if any."""
+    inner: BaseException | None = error
+    while inner is not None:
+        deeper = inner.__cause__ or inner.__context__
+        if is_local_fault(inner) and not is_local_fault(deeper):
+            return inner
+        inner = deeper
+    return Interrupted(describe(error))
 
 
 Connection: TypeAlias = Generator[Head | bytes, None, None]

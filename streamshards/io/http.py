@@ -10,14 +10,19 @@ import urllib3
 
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData, describe
-from .connection import BLOCK, Connection, Head, Interrupted
+from .connection import BLOCK, Connection, Head, Interrupted, failure_of
 
 _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_QUOTA_PARAMETER = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})")
 
 
-def connect_http(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
+def connect_http(
+    url: str, offset: int, timeout: float, scope: CancelScope, token: str | None = None
+) -> Connection:
     headers = {"Accept-Encoding": "identity"}
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
     if offset:
         headers["Range"] = f"bytes={offset}-"
     try:
@@ -35,7 +40,7 @@ def connect_http(url: str, offset: int, timeout: float, scope: CancelScope) -> C
     except (ValueError, requests.TooManyRedirects) as error:
         raise BadData(describe(error)) from None
     except (OSError, urllib3.exceptions.HTTPError) as error:
-        raise Interrupted(describe(error)) from None
+        raise failure_of(error) from None
 
 
 def _head(response: requests.Response, offset: int) -> Head:
@@ -52,9 +57,18 @@ def _head(response: requests.Response, offset: int) -> Head:
         size = int(length) if length.isdigit() else None
         return Head(0, size, version, size is not None or response.raw.chunked)
     reason = f"the server answered {status} {response.reason}"
+    if explanation := headers.get("X-Error-Message"):  # the Hub's, as for a gated dataset
+        reason += f": {explanation[:300]}"
     if status in _PASSING:
-        raise Interrupted(reason, _seconds(headers.get("Retry-After", "")))
+        asked = _seconds(headers.get("Retry-After", ""))
+        raise Interrupted(reason, max(asked, _until_renewed(headers.get("RateLimit", ""))))
     raise BadData(reason)
+
+
+def _until_renewed(rate_limit: str) -> float:
+    """In `"resolvers";r=0;t=55` no request remains for 55 seconds, which may be rounded down."""
+    quotas = (dict(_QUOTA_PARAMETER.findall(each)) for each in rate_limit.split(","))
+    return max((int(each.get("t", 0)) + 1 for each in quotas if each.get("r") == "0"), default=0)
 
 
 def _seconds(retry_after: str) -> float:

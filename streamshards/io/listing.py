@@ -1,27 +1,23 @@
 """From a spec to the URLs of its shards."""
 
 import glob
-import itertools
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
-
-from braceexpand import braceexpand
 
 from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.masking import mask
 from ..core.urls import ShardUrl, as_path, is_shard_name, local_path, scheme_of
 from . import stores
+from .braces import expand_braces
 
 Spec: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # No path or command can hold a NUL, so these stand in safely while braces are expanded.
 _ESCAPES = {"\\{": "\0a", "\\}": "\0b", "\\::": "\0c"}
 _IPV6_HOST = re.compile(r"(?<=[/@])\[[0-9a-fA-F:.]+\]")
-_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
 _TO_LOOK_UP = re.compile(r"[*?\[~]")
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -72,12 +68,12 @@ def expand(entry: str | os.PathLike[str], limits: Limits) -> Iterator[str]:
     hidden = _IPV6_HOST.sub(lambda host: host[0].replace("::", "\0c"), text)
     for escape, stand_in in _ESCAPES.items():
         hidden = hidden.replace(escape, stand_in)
-    for part in hidden.split("::") if isinstance(entry, str) else [hidden]:
-        for url in _expand_braces(part, limits) if part else ():
-            if "\0" in url:
-                for escape, stand_in in _ESCAPES.items():
-                    url = url.replace(stand_in, escape[1:])
-            yield url
+    parts = hidden.split("::") if isinstance(entry, str) else [hidden]
+    for url in expand_braces([part for part in parts if part], limits):
+        if "\0" in url:
+            for escape, stand_in in _ESCAPES.items():
+                url = url.replace(stand_in, escape[1:])
+        yield url
 
 
 def natural_order(path: str) -> tuple[list[int | str], str]:
@@ -101,26 +97,6 @@ def walk(folder: str) -> Iterator[str]:
                 seen.add(target)
                 folders.append(name)
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
-
-
-def _expand_braces(pattern: str, limits: Limits) -> list[str]:
-    sizes = [
-        abs(int(last) - int(first)) // (int(step or 1) or 1) + 1
-        for first, last, step in _RANGE.findall(pattern)
-    ]
-    # Ranges between commas add up instead of multiplying.
-    count = max(sizes, default=1) if "," in pattern else math.prod(sizes)
-    if count <= limits.shards:
-        try:
-            urls = list(itertools.islice(braceexpand(pattern, escape=False), limits.shards + 1))
-        except ValueError:
-            raise ConfigError(
-                f"the braces in {mask(pattern)!r} do not match; write \\{{ or \\}} for a lone one"
-            ) from None
-        count = len(urls)
-        if count <= limits.shards:
-            return urls
-    raise ConfigError(limits.refusal("shards", f"{mask(pattern)!r} names {count:,} or more shards"))
 
 
 def _search(place: str) -> list[ShardUrl]:

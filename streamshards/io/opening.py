@@ -7,16 +7,10 @@ from ..core.urls import local_path, scheme_of
 from . import stores
 from .connection import Connect
 from .http import connect_http
-from .pipe import connect_pipe, connect_stdin
+from .hub import connect_hub, is_on_hub
+from .pipe import connect_pipe, connect_stdin, connect_tar_pipe
 from .shard_cache import CachingStream, ShardCache
 from .streams import LocalStream, RemoteStream, Stream
-
-_CONNECT: dict[str, Connect] = {
-    "pipe": connect_pipe,
-    "stdin": connect_stdin,
-    "http": connect_http,
-    "https": connect_http,
-}
 
 
 @dataclass(frozen=True)
@@ -25,7 +19,7 @@ class Transport:
     timeout: float = 120.0
     cache: ShardCache | None = None
 
-    def open(self, url: str, offset: int, scope: CancelScope) -> Stream:
+    def open(self, url: str, offset: int, scope: CancelScope, is_tar: bool = True) -> Stream:
         """Never waits for the network: a remote stream connects in the background."""
         path = local_path(url)
         if path is not None:
@@ -34,8 +28,18 @@ class Transport:
         cache, retries = (None, 0) if scheme == "stdin" else (self.cache, self.retries)
         if cache and (cached := cache.open(url, offset)):
             return cached
-        connect = _CONNECT.get(scheme) or (
-            stores.connect_store if stores.serves(scheme) else stores.connect_gopen
-        )
-        stream = RemoteStream(url, offset, connect, retries, self.timeout, scope)
+        stream = RemoteStream(url, offset, _connector(url, is_tar), retries, self.timeout, scope)
         return CachingStream(stream, cache, url) if cache and not offset else stream
+
+
+def _connector(url: str, is_tar: bool) -> Connect:
+    scheme = scheme_of(url)
+    if scheme == "pipe":
+        return connect_tar_pipe if is_tar else connect_pipe
+    if scheme == "stdin":
+        return connect_stdin
+    if scheme in ("http", "https"):
+        return connect_hub if is_on_hub(url) else connect_http
+    if not stores.serves(scheme):
+        return stores.connect_gopen
+    return connect_hub if scheme == "hf" else stores.connect_store

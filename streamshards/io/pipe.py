@@ -7,12 +7,15 @@ import select
 import signal
 import subprocess
 import sys
-import tempfile
+from typing import IO
 
 from ..core.concurrency import CancelScope
-from ..core.errors import BadData
+from ..core.errors import BadData, describe, local_fault
 from ..core.masking import mask
+from .compression import is_compressed
 from .connection import BLOCK, Connection, Head, Interrupted
+from .scratch import scratch_file
+from .text import refuse_lfs_pointer
 
 _STDERR_TAIL = 500
 _CANNOT_RUN = (126, 127)
@@ -20,17 +23,7 @@ _CANNOT_RUN = (126, 127)
 
 def connect_pipe(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
     # A file takes any amount of stderr without a second thread to drain it.
-    with (
-        tempfile.TemporaryFile() as stderr,
-        subprocess.Popen(
-            url.removeprefix("pipe:"),
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            start_new_session=True,
-        ) as process,
-    ):
+    with scratch_file(url) as stderr, _start(url, stderr) as process:
         assert process.stdout is not None
 
         def kill() -> None:
@@ -53,6 +46,35 @@ def connect_pipe(url: str, offset: int, timeout: float, scope: CancelScope) -> C
             ending = f"exit code {code}" if code > 0 else f"signal {-code}"
             failure = BadData if code in _CANNOT_RUN else Interrupted
             raise failure(f"the command ended with {ending}" + (f": {tail}" if tail else ""))
+
+
+def connect_tar_pipe(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
+    """Without --fail, curl prints a server's error page and succeeds. That is a failure too."""
+    with contextlib.closing(connect_pipe(url, offset, timeout, scope)) as blocks:
+        yield next(blocks)
+        start = b""
+        while len(start) < 512 and isinstance(block := next(blocks, None), bytes):
+            start += block
+        if b"\0" not in start[:512] and not is_compressed(start):
+            refuse_lfs_pointer(start)
+            printed = f"no tar: it begins {start[:100]!r}" if start else "nothing (0 bytes)"
+            raise Interrupted(f"the command printed {printed}")
+        yield start
+        yield from blocks
+
+
+def _start(url: str, stderr: IO[bytes]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            url.removeprefix("pipe:"),
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise local_fault(url, None, "read", f"cannot start a shell: {describe(error)}") from error
 
 
 def connect_stdin(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:

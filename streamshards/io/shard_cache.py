@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .streams import LocalStream, Stream
+from .surroundings import surroundings
 
 log = logging.getLogger("streamshards")
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(?:shard|[0-9a-f]{32}\.part)")
@@ -29,16 +30,17 @@ class ShardCache:
         self._warned = False
 
     def path(self, url: str) -> Path:
-        digest = hashlib.sha256(os.fsencode(url)).hexdigest()
+        digest = hashlib.sha256(os.fsencode("\0".join([url, *surroundings(url)]))).hexdigest()
         return self.folder / f"{digest}.shard"
 
     def open(self, url: str, offset: int) -> LocalStream | None:
+        path = self.path(url)
         try:
-            stream = LocalStream(str(self.path(url)), offset)
+            stream = LocalStream(str(path), offset)
         except OSError:
             return None
         with contextlib.suppress(OSError):
-            _mark_used(self.path(url))
+            _mark_used(path)
         return stream
 
     def forget(self, url: str) -> None:
@@ -50,14 +52,14 @@ class ShardCache:
             self._warned = True
             log.warning("cannot write to the cache %s (%s); streaming instead", self.folder, error)
 
-    def publish(self, part: Path, url: str) -> None:
+    def publish(self, part: Path, final: Path) -> None:
         """Makes room, least recently used out first, and gives `part` its final name."""
         folder = os.open(self.folder, os.O_RDONLY)
         try:
             with contextlib.suppress(OSError):  # some network file systems cannot lock
                 fcntl.flock(folder, fcntl.LOCK_EX)
             _mark_used(part)
-            part.replace(self.path(url))
+            part.replace(final)
             shards = sorted(self._sweep())
             excess = 0 if self.size is None else sum(size for _, size, _ in shards) - self.size
             for _, size, path in shards:
@@ -88,8 +90,8 @@ class CachingStream:
     """Copies a stream to the cache as it is read. The copy counts only after `keep`."""
 
     def __init__(self, stream: Stream, cache: ShardCache, url: str) -> None:
-        self._stream, self._cache, self._url = stream, cache, url
-        self._part = cache.path(url).with_suffix(f".{uuid.uuid4().hex}.part")
+        self._stream, self._cache, self._final = stream, cache, cache.path(url)
+        self._part = self._final.with_suffix(f".{uuid.uuid4().hex}.part")
         self._file: BinaryIO | None = None
         try:
             cache.folder.mkdir(parents=True, exist_ok=True)
@@ -116,7 +118,7 @@ class CachingStream:
             try:
                 self._file.flush()
                 os.fsync(self._file.fileno())
-                self._cache.publish(self._part, self._url)
+                self._cache.publish(self._part, self._final)
             except OSError as error:
                 self._cache.give_up(error)
 

@@ -11,7 +11,7 @@ from ..core.concurrency import CancelScope
 from ..core.errors import BadData, ConfigError, describe
 from ..core.masking import mask
 from ..core.urls import is_shard_name, scheme_of
-from .connection import BLOCK, Connection, Head, Interrupted
+from .connection import BLOCK, Connection, Head, failure_of
 
 _OWN = ("pipe", "stdin", "http", "https")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf"}
@@ -64,7 +64,7 @@ def connect_store(url: str, offset: int, timeout: float, scope: CancelScope) -> 
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise BadData(describe(error)) from None
     except Exception as error:
-        raise Interrupted(describe(error)) from None
+        raise failure_of(error) from None
 
 
 def connect_gopen(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
@@ -80,7 +80,7 @@ def connect_gopen(url: str, offset: int, timeout: float, scope: CancelScope) -> 
     except (FileNotFoundError, PermissionError) as error:
         raise BadData(describe(error)) from None
     except Exception as error:
-        raise Interrupted(describe(error)) from None
+        raise failure_of(error) from None
 
 
 def _registered(scheme: str) -> bool:

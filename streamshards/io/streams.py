@@ -3,6 +3,7 @@
 import logging
 import os
 import stat
+import time
 import zlib
 from typing import Protocol
 
@@ -93,7 +94,7 @@ class RemoteStream:
             tries = f" ({self._failures} tries; see retries=)" if self._retries else ""
             raise BadData(f"{failure}{tries}") from None
         backoff = min(_FIRST_BACKOFF * 2 ** min(self._failures - 1, 10), _LONGEST_BACKOFF)
-        wait = max(backoff, min(failure.wait, _LONGEST_RETRY_AFTER))
+        wait = max(backoff, min(failure.not_before - time.monotonic(), _LONGEST_RETRY_AFTER))
         reason = printable(mask(f"{self._url}: {failure}", self._url))
         log.info("%s; going on from byte %d in %.1f s", reason, self._reached, wait)
         self._scope.sleep(wait)

@@ -10,6 +10,12 @@ from ..core.limits import Limits
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 # Lenient about raw tabs and line breaks in strings, which scrapers leave there.
 DECODER = json.JSONDecoder(strict=False)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def refuse_lfs_pointer(data: object) -> None:
+    if isinstance(data, bytes) and data.startswith(LFS_POINTER):
+        raise BadData("it is a Git LFS pointer and not the file itself; run `git lfs pull`")
 
 
 def encoding_of(start: bytes) -> str:
@@ -57,4 +63,5 @@ def parse_json(data: bytes, limits: Limits) -> Any:
                 return record
         return DECODER.decode(text)
     except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(data)
         raise BadData(f"the JSON is not valid ({error})") from None

@@ -75,7 +75,7 @@ class Counts:
 
 def read_object(url: str, transport: Transport) -> dict[str, Any]:
     try:
-        stream = transport.open(url, 0, CancelScope())
+        stream = transport.open(url, 0, CancelScope(), is_tar=False)
         try:
             data = b"".join(iter(lambda: stream.read(BLOCK), b""))
         finally:

@@ -8,6 +8,7 @@ from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, TEXT_FIELDS, VIDEO_FIELD
 _USUAL_FIELDS = frozenset((*IMAGE_FIELDS, *TEXT_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS, "cls"))
 _LITTER_FIELDS = ("db", "ini", "identifier")
 _LITTER_FILE = re.compile(r"(?i)(?:eh)?thumbs\.db$|desktop\.ini$|.*[:\uf03a]zone\.identifier$")
+_METADATA = re.compile(r"__[^/]*__(?:$|/)")  # as webdataset has it: a leading ./ lifts the rule
 _LITTER_FOLDER = re.compile(
     r"(?:^|[/\\])(?:__MACOSX|\.AppleDouble|\.Trash[^/\\]*|\.Spotlight-V100|\.fseventsd|\.git|@eaDir"
     r"|\.ipynb_checkpoints|\$RECYCLE\.BIN|System Volume Information|PaxHeaders?(?:\.\d+)?)[/\\]"
@@ -24,6 +25,8 @@ def split_name(name: str, last_dot: bool) -> tuple[str, str] | None:
     key, _, field = name.removeprefix("./").partition(".")
     if field in _USUAL_FIELDS and key and "/" not in key and "\\" not in key:
         return key, field
+    if name[:2] == "__" and _METADATA.match(name):
+        return None
     while name[:2] in ("./", ".\\"):
         name = name[2:]
     start = 0

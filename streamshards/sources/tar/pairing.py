@@ -5,21 +5,25 @@ first run, which does not depend on where reading started. A cursor is an offset
 sample is left open.
 """
 
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from typing import IO, NamedTuple
+from collections.abc import Iterator
 
+from ...core.limits import Limits
 from ...core.members import Need
 from ..parts.seeking import Cursor, Entry, Wanted
+from .headers import Link
+from .layout import Layout
+from .links import Links
 from .names import split_name
 from .reader import TarReader
-
-_RUNS_TO_JUDGE = 8
+from .waiting import WaitingRoom, sizes_of
 
 
 class Pairing:
-    """Iterates the wanted samples of one shard, bad ones too."""
+    """Iterates the wanted samples of one shard, bad ones too.
+
+    `metadata` gathers the keys and fields that webdataset passes over. Their runs have numbers,
+    which stored states count on, but make no sample.
+    """
 
     def __init__(
         self,
@@ -30,13 +34,17 @@ class Pairing:
         wanted: Wanted | None,
         needs: tuple[Need, ...],
         last_dot: bool,
-        last_runs: Mapping[str, int],
-        waiting_bytes: int,
+        layout: Layout,
+        links: Links | None,
+        limits: Limits,
     ) -> None:
         self._tar, self._url, self._cursor, self._wanted = tar, url, cursor, wanted
-        self._needs, self._last_dot, self._last_runs = needs, last_dot, last_runs
-        self._waiting = _WaitingRoom(waiting_bytes)
+        self._needs, self._last_dot, self._layout = needs, last_dot, layout
+        self._links, self._limits = links, limits
+        self._waiting = WaitingRoom(limits.waiting_bytes, url)
+        self._largest: dict[str, int] = {}  # member, of each sample that is near its limit
         self.closed_keys: set[str] = set()
+        self.metadata: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Entry]:
         try:
@@ -45,21 +53,29 @@ class Pairing:
             self._waiting.close()
 
     def _pair(self) -> Iterator[Entry]:
-        tar, last_dot, last_runs = self._tar, self._last_dot, self._last_runs
+        tar, last_dot, metadata = self._tar, self._last_dot, self.metadata
+        last_runs, usual = self._layout.last_runs, self._layout.usual_members
+        continues, most_bytes = self._layout.continues, self._limits.sample_bytes
         waiting, closed, cursor = self._waiting, self.closed_keys, self._cursor
         all_met = (1 << len(self._needs)) - 1
         meets: dict[str, int] = {}
-        run, gaps = cursor[1] - 1, cursor[2]
+        run, gaps, members = cursor[1] - 1, cursor[2], 0
         entry: Entry | None = None
         for name, offset, payload, problem in tar:
             parts = split_name(name, last_dot)
             if parts is None:
-                continue
+                if (parts := split_name(f"./{name}", last_dot)) is None:
+                    continue
+                metadata[parts[0]] = parts[1]
             key, field = parts
             if entry is None or key != entry.key:
                 if entry is None:
                     pass
-                elif last_runs.get(entry.key, 0) > run if last_runs else entry.met != all_met:
+                elif (
+                    last_runs.get(entry.key, 0) > run
+                    if last_runs
+                    else entry.met != all_met or (members < usual and continues(entry.key, run))
+                ):
                     waiting.add(entry)
                 else:
                     closed.add(entry.key)
@@ -67,13 +83,19 @@ class Pairing:
                         entry.cursor = cursor
                         yield waiting.load(entry) if waiting.spilled else entry
                 run += 1
+                members = 0
                 entry = waiting.take(key) if waiting.entries else None
                 if entry is None:
                     if not waiting.entries and not tar.compressed:
                         cursor = (offset, run, gaps)
-                    entry = self._start(run, gaps, key, name, all_met)
+                    if metadata and key in metadata:
+                        entry, gaps = Entry(run, key, None), gaps + 1
+                        entry.met = all_met
+                    else:
+                        entry = self._start(run, gaps, key, name, all_met)
                 else:
                     gaps += 1
+            members += 1
             if all_met:
                 if field not in meets:
                     needs = enumerate(self._needs)
@@ -82,13 +104,17 @@ class Pairing:
             sample = entry.sample
             if sample is None or entry.problem:
                 continue
+            if problem and self._links and isinstance(problem, Link):
+                found = self._links.follow(problem, offset)
+                payload, problem = (found, None) if isinstance(found, bytes) else (None, found)
             if problem:
                 entry.problem = f"the member {name!r} cannot be read: {problem}"
             elif field in sample:
                 entry.problem = f"the member {name!r} comes twice"
             else:
-                sample[field] = payload = tar.payload() if payload is None else payload
-                entry.size += len(payload)
+                entry.size += tar.size if payload is None else len(payload)
+                if entry.size <= most_bytes or self._still_fits(entry, payload):
+                    sample[field] = tar.payload() if payload is None else payload
         # The last sample is as complete as those before it, and keeps its place among them.
         rest = [*waiting.entries.values(), *([entry] if entry else [])]
         for entry in sorted(
@@ -112,70 +138,22 @@ class Pairing:
             )
         return entry
 
+    def _still_fits(self, entry: Entry, payload: bytes | None) -> bool:
+        """The largest member is not counted, since it has a limit of its own."""
+        assert entry.sample is not None
+        before = self._largest.get(entry.key) or max(sizes_of(entry.sample), default=0)
+        size = self._tar.size if payload is None else len(payload)
+        self._largest[entry.key] = largest = max(before, size)
+        if entry.size - largest > self._limits.sample_bytes:
+            what = "beside its largest member it has more bytes"
+            entry.problem = self._limits.refusal("sample_bytes", what)
+            entry.sample.clear()
+            entry.size = 0
+        return not entry.problem
+
     def _unmet(self, entry: Entry) -> str | None:
         """Only needs stated by hand are judged here; a stage words its own complaint."""
         for bit, need in enumerate(self._needs):
             if need.by_hand and not entry.met >> bit & 1:
                 return f"it has no {' or '.join(need.fields)} member, which require= asks for"
         return None
-
-
-def find_last_runs(tar: TarReader, last_dot: bool) -> dict[str, int]:
-    """The last run of each key, from the headers. Empty if it starts sorted, or is compressed."""
-    last_runs: dict[str, int] = {}
-    run, members, previous = -1, 0, None
-    for name, _, _, _ in tar:
-        if tar.compressed:
-            return {}
-        if parts := split_name(name, last_dot):
-            if parts[0] != previous:
-                run, previous = run + 1, parts[0]
-                if run == len(last_runs) == _RUNS_TO_JUDGE and members >= 1.5 * run:
-                    return {}
-                last_runs[previous] = run
-            members += 1
-    return last_runs
-
-
-class _Spilled(NamedTuple):
-    offset: int
-    size: int
-
-
-class _WaitingRoom:
-    """Incomplete samples. Past `room` bytes their members wait in a temporary file."""
-
-    def __init__(self, room: int) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.spilled: IO[bytes] | None = None
-        self._room = room
-
-    def add(self, entry: Entry) -> None:
-        self.entries[entry.key] = entry
-        if entry.sample is not None and entry.size > self._room:
-            self.spilled = self.spilled or tempfile.TemporaryFile()  # noqa: SIM115
-            for field, payload in entry.sample.items():
-                if isinstance(payload, bytes):
-                    entry.sample[field] = _Spilled(self.spilled.seek(0, os.SEEK_END), len(payload))
-                    self.spilled.write(payload)
-            entry.size = 0
-        self._room -= entry.size
-
-    def take(self, key: str) -> Entry | None:
-        entry = self.entries.pop(key, None)
-        self._room += entry.size if entry else 0
-        return entry
-
-    def load(self, entry: Entry) -> Entry:
-        self.entries.pop(entry.key, None)
-        if self.spilled and entry.sample:
-            for field, place in entry.sample.items():
-                if isinstance(place, _Spilled):
-                    self.spilled.seek(place.offset)
-                    entry.sample[field] = self.spilled.read(place.size)
-                    entry.size += place.size
-        return entry
-
-    def close(self) -> None:
-        if self.spilled:
-            self.spilled.close()

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import io
 import itertools
+import posixpath
 import re
 import struct
+import tarfile
 import time
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -15,6 +18,8 @@ from ...core.limits import Limits
 from ...io.compression import decompress
 from ...io.connection import BLOCK
 from ...io.streams import LocalStream, Stream
+from ...io.text import refuse_lfs_pointer
+from .headers import Link, is_header, link_of, number, pax_records, pax_size
 
 Member: TypeAlias = tuple[str, int, bytes | None, str | None]
 
@@ -29,13 +34,7 @@ _FILE = frozenset(b"0\x007")
 _NO_DATA = frozenset(b"123456")
 _NO_MEMBER = frozenset(b"3456DVAEIN")
 _EXTENSION = frozenset(b"xXgLK")
-_SPARSE = "it is a sparse file; make the shard without --sparse"
-_UNREADABLE = {
-    ord("1"): "it is a hard link; make the shard with tar --hard-dereference",
-    ord("2"): "it is a symbolic link; make the shard with tar --dereference",
-    ord("S"): _SPARSE,
-    ord("M"): "it continues a file of another volume",
-}
+_HARD_LINK, _SYMBOLIC_LINK, _SPARSE, _CONTINUED = b"12SM"
 # tar pads to a record: 10 KiB unless told otherwise. More zeros than these are a hole.
 _LONGEST_GAP, _LONGEST_PADDING = 10240 + 512, 2 << 20
 
@@ -45,7 +44,7 @@ class TarReader:
 
     `offset` is where a new reader may start to find this member. In a compressed archive there
     is no such place but 0. `payload` is None if the bytes are not at hand: `payload()` then reads
-    them. `problem` says why a member has no bytes to give.
+    them, and `size` is their number. `problem` says why a member has no bytes to give.
     """
 
     def __init__(self, stream: Stream, limits: Limits, offset: int = 0) -> None:
@@ -53,7 +52,9 @@ class TarReader:
         self._buffer, self._at, self._base = b"", 0, offset
         self._block = _SMALL_READ
         self._size = self._unread = 0
+        self._sparse: tuple[bytes, int] | None = None  # the member's headers, and its full size
         self.compressed = False
+        self.trailing_bytes = 0
 
     def __iter__(self) -> Iterator[Member]:
         return itertools.chain.from_iterable(self._groups())
@@ -81,7 +82,7 @@ class TarReader:
             size = self._checked_size(header)
             kind = header[156]
             if kind in _EXTENSION:
-                self._extend(extended, kind, size)
+                self._extend(extended, header, size)
                 continue
             name = header[:100].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
@@ -90,16 +91,26 @@ class TarReader:
             if extended or kind not in _FILE:
                 name, size, problem = self._amend(extended, header, name, size)
                 extended = {}
-            if size > self._limits.member_bytes:
-                problem = self._limits.refusal("member_bytes", f"it has {size:,} bytes")
             self._size, self._unread = size, size + 511 & -512
-            if kind not in _NO_MEMBER and name[-1:] != b"/":
-                yield [(name.decode("utf-8", "surrogateescape"), start, None, problem)]
+            if self.size > self._limits.member_bytes:
+                problem = self._limits.refusal("member_bytes", f"it has {self.size:,} bytes")
+            text = _text(name)
+            # GNU tar writes a file that it is given twice as a link to itself.
+            again = isinstance(problem, Link) and problem.target == posixpath.normpath(text)
+            if kind not in _NO_MEMBER and name[-1:] != b"/" and not again:
+                yield [(text, start, None, problem)]
+            self._sparse = None
             self._skip_unread()
             start = self._base + self._at
 
+    @property
+    def size(self) -> int:
+        return max(self._size, self._sparse[1]) if self._sparse else self._size
+
     def payload(self) -> bytes:
         self._unread -= self._size
+        if self._sparse:
+            return _with_holes(self._sparse[0] + self._take(self._size) + 3 * _ZEROS)
         return self._take(self._size)
 
     def _plain_members(self) -> list[Member]:
@@ -186,14 +197,13 @@ class TarReader:
 
     def _recognise(self) -> None:
         start = self._peek(512)
-        if not _is_header(start) and (
-            inner := decompress(self._buffer, self._stream, self._limits)
-        ):
+        if not is_header(start) and (inner := decompress(self._buffer, self._stream, self._limits)):
             self._stream, self._buffer, self.compressed = inner, b"", True
             start = self._peek(512)
         if not start:
             raise BadData("the shard is empty (0 bytes)")
-        if start != _ZEROS and not _is_header(start):
+        if start != _ZEROS and not is_header(start):
+            refuse_lfs_pointer(start)
             raise BadData(f"it is no tar, or cut or damaged at its start: it begins {start[:40]!r}")
 
     def _checked_size(self, header: bytes) -> int:
@@ -201,21 +211,24 @@ class TarReader:
             stated = int(header[124:136].rstrip(b"\0"), 8)
             if adler32(header) & 65535 == _adler_of(header[148:156]) and stated >= 0:
                 return stated
-        size = _number(header[124:136])
-        if size is None or not _is_header(header):
+        size = number(header[124:136])
+        if size is None or not is_header(header):
             raise MalformedData(
                 f"the tar header at byte {self._base + self._at - 512:,} is damaged"
             )
         return size
 
-    def _extend(self, extended: dict[bytes, bytes], kind: int, size: int) -> None:
+    def _extend(self, extended: dict[bytes, bytes], header: bytes, size: int) -> None:
         if size > self._limits.header_bytes:
             raise BadData(self._limits.refusal("header_bytes", f"a header has {size:,} bytes"))
-        data = self._take(size + 511 & -512)[:size]
-        if kind == ord("L"):
-            extended[b"path"] = data.partition(b"\0")[0]
+        kind, padded = header[156], self._take(size + 511 & -512)
+        if kind in b"LK":
+            name = padded[:size].partition(b"\0")[0]
+            extended[b"path" if kind == ord("L") else b"linkpath"] = name
         elif kind in b"xX":
-            extended.update(_pax_records(data))
+            extended.update(pax_records(padded[:size]))
+            if b"sparse size" in extended:
+                extended[b"sparse headers"] = header + padded
 
     def _amend(
         self, extended: dict[bytes, bytes], header: bytes, name: bytes, size: int
@@ -223,13 +236,21 @@ class TarReader:
         kind = header[156]
         name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
         if stated := extended.get(b"size"):
-            if not stated.isdigit() or len(stated) > 19:
-                raise BadData(f"a PAX header is damaged: it gives the size {stated[:40]!r}")
-            size = int(stated)
-        more_sparse_map = kind == ord("S") and header[482]
-        while more_sparse_map:
-            more_sparse_map = self._take(512)[504]
-        problem = _SPARSE if b"GNU.sparse" in extended else _UNREADABLE.get(kind)
+            size = pax_size(stated)
+        problem: str | None = None
+        if kind in (_HARD_LINK, _SYMBOLIC_LINK):
+            target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+            problem = link_of(_text(name), _text(target), kind == _SYMBOLIC_LINK)
+        elif kind == _CONTINUED:
+            problem = "it continues a file of another volume"
+        elif kind == _SPARSE:
+            blocks, more = [header], header[482]
+            while more:
+                blocks.append(self._take(512))
+                more = blocks[-1][504]
+            self._sparse = b"".join(blocks), number(header[483:495]) or 0
+        elif b"sparse size" in extended and kind in _FILE:
+            self._sparse = extended[b"sparse headers"] + header, pax_size(extended[b"sparse size"])
         return name, 0 if kind in _NO_DATA else size, problem
 
     def _another_archive_follows(self) -> bool:
@@ -241,11 +262,23 @@ class TarReader:
             gap += 512
         if len(block) < 512 and not any(block):
             return False
-        if 1024 <= gap <= _LONGEST_GAP and _is_header(block):
-            return True
+        if 1024 <= gap <= _LONGEST_GAP:
+            if is_header(block):
+                return True
+            if _is_trailer(rest := self._peek(_LONGEST_PADDING)):
+                self.trailing_bytes = len(rest)
+                return False
         raise MalformedData(
             f"the shard is damaged or incomplete: it goes on after the zeros at byte {marker:,}"
         )
+
+
+def _is_trailer(rest: bytes) -> bool:
+    """Anything may follow the end marker. After a hole there would be headers, or a marker."""
+    blocks = (rest[at : at + 512] for at in range(0, len(rest), 512))
+    return len(rest) < _LONGEST_PADDING and not any(
+        block == _ZEROS or is_header(block) for block in blocks
+    )
 
 
 @functools.lru_cache(1 << 14)
@@ -260,32 +293,16 @@ def _is_only_a_time(buffer: bytes, at: int, size: int) -> bool:
     return match is not None and int(match[1]) == size
 
 
-def _number(field: bytes) -> int | None:
-    if field[0] == 0x80:
-        return int.from_bytes(field[1:], "big")
-    digits = field.partition(b"\0")[0].strip() or b"0"
-    return None if digits.strip(b"01234567") else int(digits, 8)
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
 
 
-def _is_header(block: bytes) -> bool:
-    if len(block) < 512:
-        return False
-    rest = block[:148] + block[156:]
-    unsigned = sum(rest) + 256
-    signed = unsigned - 256 * sum(byte > 127 for byte in rest)  # as some old tars add
-    return _number(block[148:156]) in (unsigned, signed)
-
-
-def _pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    at = 0
-    while at < len(data) and data[at]:
-        digits = data[at : at + 12].partition(b" ")[0]
-        end = at + int(digits) if digits.isdigit() else at
-        key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
-        if not equals or end > len(data) or not value.endswith(b"\n"):
-            raise BadData("a PAX header is damaged")
-        if key.startswith(b"GNU.sparse."):
-            yield b"GNU.sparse", b""
-        if key in (b"path", b"size", b"GNU.sparse.name"):
-            yield key, value[:-1]
-        at = end
+def _with_holes(member: bytes) -> bytes:
+    """The content of a sparse member, given with its headers. GNU has four formats for it."""
+    try:
+        with tarfile.open(fileobj=io.BytesIO(member), mode="r:") as archive:
+            file = archive.extractfile(next(iter(archive)))
+            assert file is not None
+            return file.read()
+    except (tarfile.TarError, ValueError, IndexError) as error:
+        raise MalformedData(f"a sparse member is damaged ({error})") from None

@@ -4,13 +4,22 @@ import contextlib
 import functools
 import hashlib
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.errors import BadData, ConfigError, MalformedData, broken_shard, describe
+from ...core.errors import (
+    BadData,
+    ConfigError,
+    MalformedData,
+    broken_shard,
+    describe,
+    is_local_fault,
+    local_fault,
+)
 from ...core.limits import Limits
-from ...core.masking import mask, without_credentials
-from ...core.members import Need
+from ...core.masking import mask, printable, without_credentials
+from ...core.members import IMAGE_FIELDS, Need
 from ...core.node import unknown_length
 from ...core.urls import ShardUrl, local_path
 from ...io.opening import Transport
@@ -18,7 +27,9 @@ from ...io.shard_cache import CachingStream
 from ...io.streams import LocalStream, Stream
 from ..parts.seeking import Entries, PartRequest, SeekingSource, check_count
 from .counts import Counts
-from .pairing import Pairing, find_last_runs
+from .layout import FileLayout, Layout
+from .links import Links
+from .pairing import Pairing
 from .reader import TarReader
 
 
@@ -30,6 +41,7 @@ class Shards(SeekingSource):
     counts: Counts
     transport: Transport
     limits: Limits
+    thorough: bool = False  # see `FileLayout`
 
     def __repr__(self) -> str:
         more = f", ... {len(self.urls):,} in all" if len(self.urls) > 1 else ""
@@ -79,18 +91,23 @@ class _OpenShard:
         shards, (_, cursor, wanted, needs, scope) = self._shards, self._request
         try:
             self._stream = self._stream or shards.transport.open(self.url, cursor[0], scope)
+            tar = TarReader(self._stream, shards.limits, cursor[0])
+            layout, links = self._from_headers()
             pairing = Pairing(
-                TarReader(self._stream, shards.limits, cursor[0]),
+                tar,
                 self.url,
                 cursor=cursor,
                 wanted=wanted,
                 needs=shards.require + needs,
                 last_dot=shards.last_dot,
-                last_runs=self._last_runs(),
-                waiting_bytes=shards.limits.waiting_bytes,
+                layout=layout,
+                links=links,
+                limits=shards.limits,
             )
             yield from pairing
-        except (BadData, OSError) as error:
+        except (BadData, OSError, MemoryError) as error:
+            if is_local_fault(error):
+                raise local_fault(self.url, None, "read", describe(error)) from error
             if shards.transport.cache and self._path is None:
                 shards.transport.cache.forget(self.url)
             failure = broken_shard(self.url, describe(error))
@@ -98,23 +115,33 @@ class _OpenShard:
         else:
             if isinstance(self._stream, CachingStream):
                 self._stream.keep()
+            self._tell_passed_over(tar.trailing_bytes, pairing.metadata)
             if cursor[1] == 0:
-                self._check_count(len(pairing.closed_keys))
+                self._check_count(len(pairing.closed_keys) - len(pairing.metadata))
             return
         yield failure
 
-    def _last_runs(self) -> dict[str, int]:
-        """A plain local file that looks unsorted is paired from its headers."""
-        stream, shards = self._stream, self._shards
-        if self._path is None or shards.require:
-            return {}
-        if not isinstance(stream, LocalStream) or not stream.seekable:
-            return {}
-        with contextlib.closing(LocalStream(self._path, 0)) as headers:
-            try:
-                return find_last_runs(TarReader(headers, shards.limits), shards.last_dot)
-            except BadData:
-                return {}  # reading meets the same fault, after the samples before it
+    def _from_headers(self) -> tuple[Layout, Links | None]:
+        """Not for a cached copy, which must give what its download gave."""
+        path, stream, shards = self._path, self._stream, self._shards
+        if path is None or not isinstance(stream, LocalStream) or not stream.seekable:
+            return Layout(), None
+        layout = FileLayout(
+            path,
+            shards.limits,
+            last_dot=shards.last_dot,
+            has_require=bool(shards.require),
+            thorough=shards.thorough,
+        )
+        return layout, Links(path, shards.limits) if layout.is_plain else None
+
+    def _tell_passed_over(self, trailing_bytes: int, metadata: dict[str, str]) -> None:
+        what = [f"{trailing_bytes:,} bytes after its end marker"] if trailing_bytes else []
+        if images := [key for key, field in metadata.items() if field in IMAGE_FIELDS]:
+            what.append(f"{images[0]!r} and all else in a folder named __like_this__")
+        for each in what:
+            message = f"{mask(self.url)}: passed over {each}, as webdataset does"
+            warnings.warn(printable(message), RuntimeWarning, stacklevel=1)
 
     def _check_count(self, found: int) -> None:
         counts, stated = self._shards.counts, None

@@ -1,0 +1,46 @@
+"""The Hugging Face Hub, which limits requests: a shard takes one, and the API is not asked."""
+
+import os
+from urllib.parse import quote
+
+import fsspec
+
+from ..core.concurrency import CancelScope
+from ..core.errors import BadData, describe
+from .connection import Connection
+from .http import connect_http
+
+_PUBLIC_HUB = "https://huggingface.co"
+
+
+def is_on_hub(url: str) -> bool:
+    endpoints = _PUBLIC_HUB, os.environ.get("HF_ENDPOINT") or _PUBLIC_HUB
+    return url.lower().startswith(tuple(f"{each.lower().rstrip('/')}/" for each in endpoints))
+
+
+def connect_hub(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
+    """For `hf://` and the Hub's own URLs. requests drops the token when sent to another host."""
+    from huggingface_hub.utils import get_token_to_send
+
+    store = fsspec.filesystem("hf")
+    if url.lower().startswith("hf://"):
+        url = _download_url(url, store.endpoint)
+    yield from connect_http(url, offset, timeout, scope, get_token_to_send(store.token))
+
+
+def _download_url(url: str, endpoint: str) -> str:
+    from huggingface_hub import hf_hub_url, parse_hf_uri
+
+    try:
+        place = parse_hf_uri(url)
+    except ValueError as error:
+        raise BadData(describe(error)) from None
+    if place.is_bucket:
+        return f"{endpoint}/buckets/{place.id}/resolve/{quote(place.path_in_repo)}"
+    return hf_hub_url(
+        place.id,
+        place.path_in_repo,
+        repo_type=place.type,
+        revision=place.revision,
+        endpoint=endpoint,
+    )
