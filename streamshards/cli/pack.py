@@ -5,21 +5,30 @@ examples:
   streamshards pack photos/ --out shards/ --shard-samples 1000 --split last-dot
 
 Files that share a name, such as cat.jpg and cat.txt, become one sample. Files that go with no
-image are named and left out, unless --all.
+image are named and left out, unless --all. The rows of a metadata.jsonl or metadata.csv become
+the samples' JSON, by their file_name.
 """
 
 import argparse
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ..api.writer import write
-from ..core.errors import ConfigError
-from ..core.members import IMAGE_FIELDS, fields_of
+from ..core.errors import BadData, ConfigError
+from ..core.limits import DEFAULT_LIMITS
+from ..core.members import fields_of, image_fields
 from ..io.listing import natural_order, walk
+from ..io.text import refuse_lfs_pointer
+from ..sources.manifest.scanning import parse_row
 from ..sources.tar.names import is_last_dot, split_name
 from . import common
+from .pack_metadata import FolderMetadata, is_metadata
+
+_LABEL = re.compile(r"[a-z_]+\d*")  # as `caption` in 001.caption.txt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,25 +48,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    groups, left_out = _group(options.folder, is_last_dot(options.split))
-    for key, files in [] if options.all else list(groups.items()):
-        images = fields_of(files, IMAGE_FIELDS)
-        if len(images) > 1:
+    paths = sorted(walk(options.folder))
+    metadata = FolderMetadata(list(filter(is_metadata, paths)))
+    paths = [path for path in paths if path not in metadata.used]
+    groups, left_out = _group(paths, options.folder, is_last_dot(options.split))
+    for key, files in list(groups.items()):
+        images = image_fields(files)
+        if len(images) > 1 and not options.all:
             raise ConfigError(
                 f"{' and '.join(files[field] for field in images)} would be one sample; if the "
                 "names hold dots pass --split last-dot, else rename one or pass --all"
             )
-        if not images:
+        if not images and not options.all:
             left_out += groups.pop(key).values()
+        elif images:
+            left_out += [files.pop(field) for field in _strangers(files, images, options.all)]
     if not groups:
         raise ConfigError(f"{options.folder} holds no image; --all packs other files")
+    for files in groups.values():
+        _refuse_pointers(files.values())
 
     def samples() -> Iterator[dict[str, Any]]:
         for key in common.progress(sorted(groups, key=natural_order), options, "samples"):
-            yield {
-                "__key__": key,
-                **{name: Path(path).read_bytes() for name, path in groups[key].items()},
-            }
+            yield {"__key__": key, **_members(groups[key], metadata)}
 
     written = write(
         samples(),
@@ -66,19 +79,68 @@ def run(options: argparse.Namespace) -> int:
         shard_bytes=options.shard_bytes,
         split=options.split,
     )
-    content = {"shards": written, "samples": len(groups), "left_out": sorted(left_out)}
-    lines = [f"left out: {path}" for path in sorted(left_out)]
+    problems = metadata.problems + metadata.not_taken()
+    content = {
+        "shards": written,
+        "samples": len(groups),
+        "left_out": sorted(left_out),
+        "unused_metadata": problems,
+    }
+    lines = [f"left out: {each}" for each in (*sorted(left_out), *problems)]
     common.report(options, content, [*lines, f"{len(groups)} samples in {len(written)} shards"])
     return common.OK
 
 
-def _group(folder: str, last_dot: bool) -> tuple[dict[str, dict[str, str]], list[str]]:
+def _group(
+    paths: list[str], folder: str, last_dot: bool
+) -> tuple[dict[str, dict[str, str]], list[str]]:
     groups: dict[str, dict[str, str]] = {}
     left_out = []
-    for path in walk(folder):
+    for path in paths:
         parts = split_name(os.path.relpath(path, folder), last_dot)
         if parts is None or parts[1].startswith("__"):
             left_out.append(path)
         elif (other := groups.setdefault(parts[0], {}).setdefault(parts[1], path)) != path:
             raise ConfigError(f"{other} and {path} differ only in the case of their extensions")
     return groups, left_out
+
+
+def _strangers(files: dict[str, str], images: list[str], keep_labels: bool) -> list[str]:
+    """The fields of files whose names agree with an image's only up to a dot."""
+    stems = [image.split(".")[:-1] for image in images]
+
+    def belongs(field: str) -> bool:
+        middle = field.removesuffix(".gz").split(".")[:-1]
+        if keep_labels and all(map(_LABEL.fullmatch, _middle_of(files[field]))):
+            return True
+        return any(all(a == b for a, b in zip(middle, stem)) for stem in stems)
+
+    return [field for field in files if not belongs(field)]
+
+
+def _middle_of(path: str) -> list[str]:
+    return os.path.basename(path).split(".")[1:-1]
+
+
+def _refuse_pointers(paths: Iterable[str]) -> None:
+    for path in paths:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                refuse_lfs_pointer(file.read(64))
+        except BadData as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+
+def _members(files: dict[str, str], metadata: FolderMetadata) -> dict[str, bytes]:
+    """A sample's rows go into its JSON, where a side file has the last word."""
+    members = {field: Path(path).read_bytes() for field, path in files.items()}
+    if record := {
+        name: value for path in files.values() for name, value in metadata.take(path).items()
+    }:
+        field = next(iter(fields_of(members, ("json",))), "json")
+        try:
+            record |= parse_row(members.get(field, b"{}"), False, DEFAULT_LIMITS)
+            members[field] = json.dumps(record).encode()
+        except BadData as error:
+            metadata.problems.append(f"the row that would go into {files[field]}: {error}")
+    return members

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 from .errors import BadData
 
-IMAGE_FIELDS = ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "avif", "bmp", "tif", "tiff")
+_COMMON_IMAGES = ("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "avif", "bmp", "tif", "tiff")
+IMAGE_FIELDS = (*_COMMON_IMAGES, "heic", "heif", "jxl")
 TEXT_FIELDS = ("json", "txt")
 VIDEO_FIELDS = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
 ARRAY_FIELDS = ("npy", "npz", "safetensors", "pt", "pth")
+GZIPPED_TEXT = ("json.gz", "txt.gz")
+_MEDIA_FIELDS = frozenset((*IMAGE_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS))
 
 
 class Need(NamedTuple):
@@ -23,7 +26,10 @@ class Need(NamedTuple):
         return self.fields in (IMAGE_FIELDS, TEXT_FIELDS, VIDEO_FIELDS, ARRAY_FIELDS)
 
     def is_met_by(self, field: str) -> bool:
-        return field in self.fields or (not self.by_hand and kind_of(field) in self.fields)
+        if field in self.fields or self.by_hand:
+            return field in self.fields
+        unpacked = field.removesuffix(".gz") if field.endswith(GZIPPED_TEXT) else field
+        return unpacked in self.fields or kind_of(unpacked) in self.fields
 
 
 def kind_of(field: str) -> str:
@@ -35,6 +41,35 @@ def fields_of(sample: Iterable[str], kinds: tuple[str, ...]) -> list[str]:
     return [
         field for field in sample if field in kinds or ("." in field and kind_of(field) in kinds)
     ]
+
+
+def image_fields(sample: Iterable[str]) -> list[str]:
+    """A picture that needs a plug-in counts only where there is no other."""
+    return fields_of(sample, _COMMON_IMAGES) or fields_of(sample, IMAGE_FIELDS)
+
+
+def is_media_name(name: str) -> bool:
+    return "." in name and kind_of(name).lower() in _MEDIA_FIELDS
+
+
+def spellings(choices: str) -> tuple[str, ...]:
+    """The members that `find_field` would find."""
+    names = (each.lstrip(".").lower() for each in choices.split(";"))
+    return tuple(dict.fromkeys([choices, *choices.split(";"), *names]))
+
+
+def find_field(sample: Mapping[str, Any], choices: str) -> str | None:
+    """For `"jpg;png"` the first that is there, in any letter case."""
+    if choices in sample:
+        return choices
+    for choice in choices.split(";"):
+        if choice in sample:
+            return choice
+        wanted = choice.lstrip(".").lower()
+        for field in sample:
+            if str(field).lower() == wanted:
+                return field
+    return None
 
 
 def missing(what: str, sample: Mapping[str, Any]) -> BadData:

@@ -54,7 +54,7 @@ def _count(pattern: str, most: int) -> int:
             earlier_choices, choice = outer.pop()
             choice *= group
         choice = min(choice, most)
-    return choice if not outer else max(choice, *(before for _, before in outer))
+    return choice
 
 
 def _shown(pattern: str) -> str:

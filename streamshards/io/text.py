@@ -10,11 +10,11 @@ from ..core.limits import Limits
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 # Lenient about raw tabs and line breaks in strings, which scrapers leave there.
 DECODER = json.JSONDecoder(strict=False)
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def refuse_lfs_pointer(data: object) -> None:
-    if isinstance(data, bytes) and data.startswith(LFS_POINTER):
+    if isinstance(data, bytes) and data.startswith(_LFS_POINTER):
         raise BadData("it is a Git LFS pointer and not the file itself; run `git lfs pull`")
 
 

@@ -15,8 +15,9 @@ import torch
 from ..core.errors import BadData
 from ..core.item import Item
 from ..core.limits import DEFAULT_LIMITS, Limits
-from ..core.members import ARRAY_FIELDS, Need, fields_of, missing
+from ..core.members import ARRAY_FIELDS, Need, fields_of, find_field, missing, spellings
 from ..core.transform import StageContext, Transform
+from ..io.text import refuse_lfs_pointer
 
 _NPY, _ZIP, _OLD_TORCH = b"\x93NUMPY", b"PK\x03\x04", b"\x80\x02\x8a\nl\xfc\x9cF"
 
@@ -30,11 +31,12 @@ class DecodeArrays(Transform):
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
 
     def needs(self) -> tuple[Need, ...]:
-        return tuple(Need((field,)) for field in self.fields) or (Need(ARRAY_FIELDS),)
+        return tuple(Need(spellings(field)) for field in self.fields) or (Need(ARRAY_FIELDS),)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         named = fields_of(value, ARRAY_FIELDS)
-        fields = self.fields or [each for each in value if each in named or _is_array(value[each])]
+        chosen = [find_field(value, each) or each for each in self.fields]
+        fields = chosen or [each for each in value if each in named or _is_array(value[each])]
         if not fields or any(field not in value for field in fields):
             raise missing(" and ".join(map(repr, fields)) or "array", value)
         for field in fields:
@@ -46,6 +48,7 @@ class DecodeArrays(Transform):
 
     def _decode(self, data: Any) -> Any:
         if not isinstance(data, bytes) or not _is_array(data):
+            refuse_lfs_pointer(data)
             raise BadData(f"it is no .npy, .npz, .safetensors or .pt file: {repr(data)[:40]}")
         if data.startswith(_NPY):
             return _npy(data)

@@ -9,8 +9,9 @@ import torch
 from ..core.errors import BadData, ConfigError, check_choice, check_int, import_extra
 from ..core.item import Item
 from ..core.limits import DEFAULT_LIMITS, Limits
-from ..core.members import VIDEO_FIELDS, Need, fields_of, missing
+from ..core.members import VIDEO_FIELDS, Need, fields_of, find_field, missing, spellings
 from ..core.transform import StageContext, Transform
+from ..io.text import refuse_lfs_pointer
 from .image import geometry
 from .image.pillow import check_pixels
 from .image.resize import resize_tensor
@@ -44,7 +45,7 @@ class DecodeVideo(Transform):
         return self.start == "random"
 
     def needs(self) -> tuple[Need, ...]:
-        return (Need((self.field,) if self.field else VIDEO_FIELDS),)
+        return (Need(spellings(self.field) if self.field else VIDEO_FIELDS),)
 
     def makes(self) -> tuple[str, ...]:
         return ("video",)
@@ -53,6 +54,7 @@ class DecodeVideo(Transform):
         data = value.pop(self._find(value))
         # FFmpeg would follow a playlist to other files and hosts.
         if not _is_video(data):
+            refuse_lfs_pointer(data)
             raise BadData(f"it is no MP4, MOV, Matroska, WebM or AVI file: {repr(data)[:40]}")
         decoder = import_extra("torchcodec.decoders", "video").VideoDecoder(data)
         height, width = decoder.metadata.height, decoder.metadata.width
@@ -77,7 +79,7 @@ class DecodeVideo(Transform):
 
     def _find(self, sample: dict[str, Any]) -> str:
         if self.field:
-            found = [self.field] if self.field in sample else []
+            found = [field] if (field := find_field(sample, self.field)) else []
         else:
             found = fields_of(sample, VIDEO_FIELDS) or [
                 field for field, data in sample.items() if field == "video" or _is_video(data)

@@ -1,1 +1,1 @@
-"""Rows of JSON files."""
+"""Rows of JSON and CSV files."""

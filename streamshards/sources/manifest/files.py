@@ -14,12 +14,17 @@ from ...core.transform import StageContext, Transform
 
 
 class _Row(UserDict[str, Any]):
-    """Loads a column when it is first looked at."""
+    """Loads a column when it is first looked at. One with no path can be looked at, by a filter."""
 
     def __init__(self, row: dict[str, Any], unloaded: set[str], load: Callable[[str], Any]) -> None:
         self.data, self._unloaded, self._load = row, unloaded, load
 
     def __getitem__(self, column: str) -> Any:
+        if column in self._unloaded and self.data.get(column) in (None, ""):
+            return self.data.get(column)
+        return self.loaded(column)
+
+    def loaded(self, column: str) -> Any:
         if column in self._unloaded:
             self.data[column] = self._load(column)
             self._unloaded.remove(column)
@@ -81,7 +86,7 @@ class LoadFiles(Transform):
     columns: tuple[str, ...]
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        loaded = {column: value[column] for column in self.columns}
+        loaded = {column: value.loaded(column) for column in self.columns}
         return value.data | loaded
 
 

@@ -1,25 +1,28 @@
-"""One sample for each row of JSON or JSON Lines files."""
+"""One sample for each row of some files."""
 
-import bisect
 import glob
 import itertools
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
-from ...core.errors import BadData, ConfigError, bad_sample
+from ...core.address import Address
+from ...core.errors import BadData, ConfigError, StateError, bad_sample
 from ...core.item import Item
 from ...core.limits import Limits
 from ...core.masking import mask
-from ...core.node import Node, StreamContext
+from ...core.members import find_field
+from ...core.node import Chunks, Node, StreamContext
 from ...core.operation import Operation
+from ...core.position import State
 from ...core.recipe import Origin, Reading
 from ...core.seeds import repeats_among, stable_hash
 from ...io.listing import Spec, expand, natural_order
-from ...io.text import parse_json
 from ..indexed import IndexedNode
 from .files import DeferFiles, LoadFiles
 from .rows import Rows
+from .scanning import parse_row
 
 
 def find_manifests(spec: Spec, limits: Limits) -> list[str]:
@@ -47,9 +50,8 @@ class Manifest(Origin):
     ) -> None:
         self.paths, self.key, self.files, self.limits = paths, key, files, limits
         self.root, self.allow_outside = root, allow_outside
-        self._repeats = repeats_among(paths)
-        self._rows: list[Rows] = []
-        self._starts: list[int] = []
+        self.repeats = repeats_among(paths)
+        self._latest: _Snapshot | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,7 +69,7 @@ class Manifest(Origin):
         return f"manifest({self.paths[0]!r}{more})"
 
     def node(self, reading: Reading) -> Node:
-        return IndexedNode(self, bool(reading.buffer), presplit=False)
+        return _ManifestNode(self, bool(reading.buffer))
 
     def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
         if not self.files:
@@ -77,29 +79,42 @@ class Manifest(Origin):
         return [defer, *first, LoadFiles(self.files), *stages[len(first) :]]
 
     def size_on_all_ranks(self) -> str:
-        return f"{len(self)} rows"
+        return f"{len(self.snapshot())} rows"
+
+    def snapshot(self) -> "_Snapshot":
+        """Scans the files, again if one was rewritten or replaced."""
+        with self._lock:
+            if self._latest is None or self._latest.rows.is_stale():
+                self._latest = _Snapshot(self)
+            return self._latest
+
+
+class _Snapshot:
+    """The rows as they were at one time."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.rows = Rows(manifest.paths, manifest.limits)
+        self._paths, self._repeats, self._limits = manifest.paths, manifest.repeats, manifest.limits
+        self._key = manifest.key
+        self._named = (*manifest.files, *([] if manifest.key is None else [manifest.key]))
 
     def __len__(self) -> int:
-        """Indexes the files, again if one was rewritten. Each pass starts with this."""
-        with self._lock:
-            if not self._rows or any(rows.is_stale() for rows in self._rows):
-                self._rows = [Rows(path, self.limits) for path in self.paths]
-                self._starts = [0, *itertools.accumulate(rows.count for rows in self._rows)]
-            return self._starts[-1]
+        return self.rows.count
 
     def item(self, index: int, context: StreamContext, epoch: int) -> Item:
-        file = bisect.bisect(self._starts, index) - 1
-        number = index - self._starts[file]
-        data, line = self._rows[file].read(number)
-        item = Item(None, self.paths[file], str(number), self._repeats.get(file, 0), None)
+        file, number = self.rows.locate(index)
+        data, line, is_fault = self.rows.read(index, file)
+        item = Item(None, self._paths[file], str(number), self._repeats.get(file, 0), None)
         try:
-            row = parse_json(data, self.limits)
-            if not isinstance(row, dict):
-                raise BadData(f"a row must be a JSON object, not {type(row).__name__}")
-            if self.key is not None:
-                if not isinstance(row.get(self.key), str | int):
-                    raise BadData(f"the row has no text or whole number in {self.key!r}, its key")
-                item.key = str(row[self.key])
+            row = parse_row(data, is_fault, self._limits)
+            for column in self._named:
+                if column not in row and (found := find_field(row, column)):
+                    row[column] = row.pop(found)
+            if self._key is not None:
+                if not isinstance(row.get(self._key), str | int):
+                    what = f"text or whole number in {self._key!r}, its key"
+                    raise BadData(f"the row has no {what}; its columns are {list(row)[:20]}")
+                item.key = str(row[self._key])
         except BadData as error:
             return item.fail(bad_sample(item.url, item.key, "read", f"line {line}: {error}"))
         item.value = {**row, "__key__": item.key, "__url__": item.url}
@@ -107,4 +122,35 @@ class Manifest(Origin):
         return item
 
     def fingerprint(self) -> str:
-        return f"{stable_hash(len(self), *(rows.digest for rows in self._rows)):016x}"
+        return f"{stable_hash(len(self), *self.rows.digests):016x}"
+
+
+class _ManifestNode(Node):
+    """A pass and its states keep to one snapshot, whatever becomes of the files meanwhile."""
+
+    def __init__(self, manifest: Manifest, shuffle: bool) -> None:
+        self._manifest, self._shuffle = manifest, shuffle
+        self._of_pass: IndexedNode | None = None
+
+    def open(self, context: StreamContext, state: State) -> Chunks:
+        node = self._now()
+        if not context.filler:
+            before, self._of_pass = self._of_pass, node
+            if state and before and before.signature() != node.signature():
+                raise StateError(f"{self._manifest!r} has changed since this position was reached")
+        return node.open(context, state)
+
+    def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
+        return (self._of_pass or self._now()).fetch(context, addresses)
+
+    def length(self, context: StreamContext) -> float:
+        return self._now().length(context)
+
+    def rescale(self, states: Sequence[State], context: StreamContext) -> State:
+        return self._now().rescale(states, context)
+
+    def signature(self) -> Any:
+        return (self._of_pass or self._now()).signature()
+
+    def _now(self) -> IndexedNode:
+        return IndexedNode(self._manifest.snapshot(), self._shuffle, presplit=False)

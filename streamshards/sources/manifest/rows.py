@@ -1,140 +1,119 @@
-"""The rows of a JSON or JSON Lines file, by number. Their index is kept on disk."""
+"""The rows of some manifests by number, as one scan found them.
 
-import codecs
-import contextlib
+However many the manifests are, they share one index and one file of rows that had to be copied.
+"""
+
+import bisect
+import functools
 import hashlib
-import io
-import json
 import os
-import re
 import struct
-import tempfile
 import weakref
-from collections.abc import Iterator
+import zlib
+from collections.abc import Sequence
 from typing import IO
 
-from ...core.errors import BadData, ConfigError, describe
+from ...core.errors import BadData, ConfigError, DataError, describe, is_local_fault, local_fault
 from ...core.limits import Limits
-from ...io.compression import decompress
-from ...io.connection import BLOCK
-from ...io.streams import LocalStream
-from ...io.text import DECODER, check_depth, decode_text, encoding_of, parse_json
+from ...io.scratch import discard, scratch_faults, scratch_file
+from .scanning import scan
 
-_PLACE = struct.Struct("<QQQ")  # offset, size, line
-_SPACE = re.compile(r"[\s\ufeff]*")
+_PLACE = struct.Struct("<QQQI??")  # offset, size, line, checksum, is a copy, is a fault
+_MOST_OPEN = 32
+_ROWS_AT_ONCE = 1000
 
 
 class Rows:
-    def __init__(self, path: str, limits: Limits) -> None:
-        self._limits = limits
-        self._files = contextlib.ExitStack()
-        weakref.finalize(self, self._files.close)
-        self._index = self._temporary()
-        digest = hashlib.sha256()
-        self.count = 0
-        try:
-            self._data = self._plain(path)
-            self._stamp = _stamp(self._data)
-            start = self._data.read(BLOCK).removeprefix(codecs.BOM_UTF8)
-            self._data.seek(0)
-            for offset, row, line in (
-                self._elements() if self._is_document(start) else self._lines()
-            ):
-                self._index.write(_PLACE.pack(offset, len(row), line))
-                digest.update(row)
-                self.count += 1
-            self._index.flush()
-        except (BadData, OSError, UnicodeError) as error:
-            raise ConfigError(f"cannot read the manifest {path}: {describe(error)}") from None
-        if not start:
-            raise ConfigError(f"the manifest {path} is empty (0 bytes); for no rows, write []")
-        self.digest = digest.hexdigest()[:16]
+    def __init__(self, paths: Sequence[str], limits: Limits) -> None:
+        self._paths = [os.path.abspath(path) for path in paths]
+        self._stamps = [_stamp(path) for path in paths]
+        self._index, self._copies = self._temporary(), self._temporary()
+        self._descriptor = functools.lru_cache(_MOST_OPEN)(_Descriptor)
+        self._starts = [0]
+        self.digests = [self._add(path, limits) for path in paths]
+        self.count = self._starts[-1]
 
-    def read(self, number: int) -> tuple[bytes, int]:
-        """A row and its line."""
-        place = os.pread(self._index.fileno(), _PLACE.size, number * _PLACE.size)
-        offset, size, line = _PLACE.unpack(place)
-        return os.pread(self._data.fileno(), size, offset), line
+    def locate(self, index: int) -> tuple[int, int]:
+        """The number of a row's file, and the row's number there."""
+        file = bisect.bisect(self._starts, index) - 1
+        return file, index - self._starts[file]
+
+    def read(self, index: int, file: int) -> tuple[bytes, int, bool]:
+        """A row, its line, and whether it is only the reason why that line is no row."""
+        place = os.pread(self._index.fileno(), _PLACE.size, index * _PLACE.size)
+        offset, size, line, checksum, is_copy, is_fault = _PLACE.unpack(place)
+        if is_copy:
+            return os.pread(self._copies.fileno(), size, offset), line, is_fault
+        path = self._paths[file]
+        try:
+            descriptor = self._descriptor(path)
+            data = os.pread(descriptor.number, size, offset)
+        except OSError as error:
+            if is_local_fault(error):
+                raise local_fault(path, None, "read", describe(error)) from error
+            raise _changed(path, describe(error)) from None
+        if zlib.crc32(data) != checksum:
+            raise _changed(path, f"line {line} is not what it was")
+        return data, line, False
 
     def is_stale(self) -> bool:
-        return _stamp(self._data) != self._stamp
+        """A manifest that is gone may still be open, so that is no reason to scan again."""
+        return any(
+            _stamp(path) not in (then, None) for path, then in zip(self._paths, self._stamps)
+        )
 
     def _temporary(self) -> IO[bytes]:
-        return self._files.enter_context(tempfile.TemporaryFile())
-
-    def _plain(self, path: str) -> IO[bytes]:
-        """The file itself if it is UTF-8 with line feeds, else a copy that is."""
-        file: IO[bytes] = self._files.enter_context(open(path, "rb"))  # noqa: SIM115
-        with contextlib.closing(LocalStream(path, 0)) as raw:
-            if unpacked := decompress(raw.read(BLOCK), raw, self._limits):
-                file = self._temporary()
-                file.writelines(iter(lambda: unpacked.read(BLOCK), b""))
-                file.seek(0)
-        start = file.read(BLOCK)
-        file.seek(0)
-        encoding = encoding_of(start)
-        if not encoding.startswith("utf-8") or (b"\r" in start and b"\n" not in start):
-            text, file = io.TextIOWrapper(file, encoding), self._temporary()
-            with text:
-                file.writelines(part.encode() for part in iter(lambda: text.read(BLOCK), ""))
-            file.seek(0)
+        file = scratch_file(self._paths[0])
+        weakref.finalize(self, discard, file)
         return file
 
-    def _is_document(self, start: bytes) -> bool:
-        """An array, or objects of several lines each. A bad first row does not make it one."""
-        lines = start.strip().split(b"\n", 2)[:2]
-        for line in lines:
-            with contextlib.suppress(BadData):
-                if isinstance(parse_json(line, self._limits), dict):
-                    return lines[0].startswith(b"[")
-        return lines[0].startswith(b"[") or (lines[0].startswith(b"{") and len(lines) > 1)
-
-    def _lines(self) -> Iterator[tuple[int, bytes, int]]:
-        offset, longest = 0, self._limits.member_bytes
-        for line, row in enumerate(iter(lambda: self._data.readline(longest + 1), b""), 1):
-            if len(row) > longest:
-                raise BadData(self._limits.refusal("member_bytes", f"line {line} has more bytes"))
-            if row.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
-                yield offset, row, line
-            offset += len(row)
-
-    def _elements(self) -> Iterator[tuple[int, bytes, int]]:
-        """The elements of arrays, or values one after another, copied to a file of their own."""
-        text = decode_text(self._data.read())
-        check_depth(text, self._limits)
-        self._data = self._temporary()
-        line, counted = 1, 0
+    def _add(self, path: str, limits: Limits) -> str:
+        digest, count, copied = hashlib.sha256(), 0, self._copies.tell()
+        places: list[bytes] = []
+        copies: list[bytes] = []
         try:
-            for start, end in _spans(text):
-                line, counted = line + text.count("\n", counted, start), start
-                row = text[start:end].encode("utf-8", "surrogatepass")
-                yield self._data.tell(), row, line
-                self._data.write(row)
-        except json.JSONDecodeError as error:
-            raise BadData(f"line {error.lineno}: the JSON is not valid ({error.msg})") from None
-        self._data.flush()
-        self._stamp = _stamp(self._data)
+            for count, (data, line, offset, is_fault) in enumerate(scan(path, limits), 1):
+                digest.update(data)
+                if is_copy := offset is None:
+                    offset, copied = copied, copied + len(data)
+                    copies.append(data)
+                checksum = zlib.crc32(data)
+                places.append(_PLACE.pack(offset, len(data), line, checksum, is_copy, is_fault))
+                if count % _ROWS_AT_ONCE == 0:
+                    self._store(places, copies, path)
+        except (BadData, OSError, MemoryError) as error:
+            if is_local_fault(error):
+                raise local_fault(path, None, "read", describe(error)) from error
+            raise ConfigError(f"cannot read the manifest {path}: {describe(error)}") from None
+        self._store(places, copies, path)
+        self._starts.append(self._starts[-1] + count)
+        return digest.hexdigest()[:16]
+
+    def _store(self, places: list[bytes], copies: list[bytes], path: str) -> None:
+        with scratch_faults(path):
+            for file, pieces in ((self._index, places), (self._copies, copies)):
+                file.writelines(pieces)
+                file.flush()
+                pieces.clear()
 
 
-def _spans(text: str) -> Iterator[tuple[int, int]]:
-    def after_space(at: int) -> int:
-        match = _SPACE.match(text, at)
-        return match.end() if match else at
+class _Descriptor:
+    """Closed once neither the cache nor a reading thread holds it."""
 
-    at, in_array = after_space(0), False
-    while at < len(text) or in_array:
-        if text[at : at + 1] == "[]"[in_array]:
-            at, in_array = after_space(at + 1), not in_array
-            continue
-        end = DECODER.raw_decode(text, at)[1]
-        yield at, end
-        at = after_space(end)
-        if in_array and text[at : at + 1] != "]":
-            if text[at : at + 1] != ",":
-                raise json.JSONDecodeError("Expecting ',' or ']'", text, at)
-            at = after_space(at + 1)
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
 
 
-def _stamp(file: IO[bytes]) -> tuple[int, int]:
-    details = os.fstat(file.fileno())
-    return details.st_size, details.st_mtime_ns
+def _changed(path: str, how: str) -> DataError:
+    reason = f"the manifest changed while it was being read: {how}"
+    return DataError(path, None, "read", reason, "A new pass reads it as it is now.")
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    """A copy may keep the size and the time of what it replaces, but not the time of change."""
+    try:
+        details = os.stat(path)
+    except OSError:
+        return None
+    return details.st_ino, details.st_size, details.st_mtime_ns, details.st_ctime_ns

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from PIL import Image, ImageColor
 
@@ -15,11 +14,13 @@ from ...core.errors import BadData, ConfigError, check_callable, check_choice
 from ...core.global_generators import seed_globals
 from ...core.item import Chunk, Item
 from ...core.limits import DEFAULT_LIMITS, Limits
-from ...core.members import IMAGE_FIELDS, Need, fields_of, missing
+from ...core.members import IMAGE_FIELDS, Need, find_field, image_fields, missing, spellings
 from ...core.transform import StageContext, Transform
 from ..blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
-from .geometry import Framing, Size
+from .budget import room_for
+from .formats import format_of
+from .geometry import UPRIGHT, Framing, Size
 from .jpeg_chunks import JpegPlan, decode_all, plan_for, usual_plan_for
 
 # Its bytes, its plan if it is a JPEG, its seed, its item, and where in the sample it goes.
@@ -80,7 +81,7 @@ class DecodeImage(Transform):
         return self.transform is not None
 
     def needs(self) -> tuple[Need, ...]:
-        return (Need((self.field,) if self.field else IMAGE_FIELDS),)
+        return (Need(spellings(self.field) if self.field else IMAGE_FIELDS),)
 
     def makes(self) -> tuple[str, ...]:
         return ("image",)
@@ -137,7 +138,8 @@ class DecodeImage(Transform):
         self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
     ) -> list[Any]:
         """For each, its upright pixels, an error, or None if Pillow should try."""
-        block, failures = decode_all(payloads, plans)
+        with room_for(max(plan.pixels for plan in plans), self.limits.pixels):
+            block, failures = decode_all(payloads, plans)
         # Copies, so that one image that is kept does not keep the whole block.
         images: list[Any] = (
             rows_of(block)
@@ -158,9 +160,9 @@ class DecodeImage(Transform):
 
     def find(self, sample: dict[str, Any]) -> str:
         if self.field:
-            if self.field not in sample:
+            if (field := find_field(sample, self.field)) is None:
                 raise missing(f"field {self.field!r}", sample)
-            return self.field
+            return field
         found = _image_fields(tuple(sample)) or [
             field for field, data in sample.items() if _holds_images(field, data)
         ]
@@ -174,10 +176,18 @@ class DecodeImage(Transform):
         return found[0]
 
     def _with_pillow(self, data: bytes, seed: int) -> torch.Tensor:
-        image, turn = pillow.decode(data, self.exif, self.background, self.limits)
-        cut, turn = self.framing.plan(image.height, image.width, turn, seed)
-        pixels = np.array(image.convert("RGBX"))
-        planes = resize.resized(pixels, cut) if cut else pixels.transpose(2, 0, 1)[:3]
+        image = pillow.open_header(data)
+        pillow.check_pixels(image.height, image.width, self.limits)
+        with room_for(image.height * image.width, self.limits.pixels):
+            image = pillow.load(image, data)
+            shape, turn = (
+                (image.height, image.width),
+                pillow.turn_of(image) if self.exif else UPRIGHT,
+            )
+            cut, turn = self.framing.plan(*shape, turn, seed)
+            bands = pillow.rgbx_bands(image, self.exif or bool(self.background), self.background)
+            planes = resize.planes_of(bands, shape, cut)
+            del image, bands
         return torch.from_numpy(resize.turned(planes, turn).copy())
 
     def _framed(self, image: torch.Tensor) -> torch.Tensor:
@@ -192,16 +202,12 @@ class DecodeImage(Transform):
         return canvas
 
 
-@functools.lru_cache(256)
-def _image_fields(fields: tuple[str, ...]) -> list[str]:
-    return fields_of(fields, IMAGE_FIELDS)
+_image_fields = functools.lru_cache(256)(image_fields)
 
 
 def _holds_images(field: str, data: Any) -> bool:
     first = data[0] if isinstance(data, list) and data else data
-    return field in ("image", "images") or (
-        isinstance(first, bytes) and bool(pillow.format_of(first))
-    )
+    return field in ("image", "images") or (isinstance(first, bytes) and bool(format_of(first)))
 
 
 def _as_bytes(data: Any) -> bytes:

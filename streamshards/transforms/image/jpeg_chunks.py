@@ -23,7 +23,10 @@ _local = threading.local()
 
 
 class JpegPlan(NamedTuple):
-    """`options` are the resizer's, and None if the picture keeps its size."""
+    """`options` are the resizer's, and None if the picture keeps its size.
+
+    `pixels` are those held while it is decoded, which for a progressive one are all.
+    """
 
     decoding: jpeg.Decoding
     options: Any
@@ -31,6 +34,7 @@ class JpegPlan(NamedTuple):
     turn: Orientation
     upright_shape: tuple[int, int]
     cut: CropPlan | None
+    pixels: int
 
 
 def plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> JpegPlan:
@@ -38,7 +42,9 @@ def plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> Jp
     decoding = jpeg.decoding_for(header, cut if resize.HAS_BOX_RESIZER else None, fast)
     shape = cut.shape if cut else decoding.shape
     options = resize.options_for(cut, decoding.shrink) if cut else None
-    return JpegPlan(decoding, options, shape, turn, shape[::-1] if turn.transpose else shape, cut)
+    upright_shape = shape[::-1] if turn.transpose else shape
+    height, width = header[:2] if header.progressive else decoding.shape
+    return JpegPlan(decoding, options, shape, turn, upright_shape, cut, height * width)
 
 
 usual_plan_for = functools.lru_cache(8 * _REMEMBERED)(plan_for)
@@ -64,7 +70,7 @@ def decode_all(
         (index, data, decoding, source(decoding.shape), options, target(index % slots * size, out))
         if resizes
         else (index, data, decoding, None, None, None)
-        for index, (data, (decoding, options, out, _, _, _)) in enumerate(zip(payloads, plans))
+        for index, (data, (decoding, options, out, _, _, _, _)) in enumerate(zip(payloads, plans))
     ]
     decode, resize_into = jpeg.decode, resize.resizer()
     decoded = bench.decoded if resizes else bench.resized

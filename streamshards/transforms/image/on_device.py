@@ -1,12 +1,16 @@
 """`decode_image(device=...)`: JPEGs in one call through torchcodec, which is nvJPEG on a GPU."""
 
+import functools
+import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 
-from ...core.errors import ConfigError, import_extra
+from ...core.errors import BadData, ConfigError, describe, import_extra
 from ...core.transform import StageContext
 from ..to_device import move
 from . import jpeg, resize
@@ -33,12 +37,12 @@ class DecodeImageOnDevice(DecodeImage):
     def decode_jpegs(
         self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
     ) -> list[Any]:
-        # A cut JPEG may be decoded without complaint, so only one that ends rightly goes.
-        whole = [n for n, data in enumerate(payloads) if data.endswith(b"\xff\xd9")]
+        device = context.devices[self.device]
+        whole = [n for n, data in enumerate(payloads) if _seems_whole(data, device)]
         # torchcodec would apply the EXIF orientation itself, whatever `exif` says.
         unturned = [payloads[n].replace(b"Exif\0\0", b"Skip\0\0") for n in whole]
         images = {}
-        for n, image in zip(whole, _decode_all(unturned, context.devices[self.device])):
+        for n, image in zip(whole, _decode_all(unturned, device)):
             cut, header = plans[n].cut, jpeg.read_header(payloads[n], exif=False)
             if image is not None and header and image.shape == (3, header.height, header.width):
                 image = resize.resize_tensor(image, cut, as_float=True) if cut else image
@@ -49,18 +53,54 @@ class DecodeImageOnDevice(DecodeImage):
         return [images[n] for n in range(len(payloads))]
 
     def finished(self, image: Any, data: bytes, seed: int, context: StageContext) -> Any:
-        return move(super().finished(image, data, seed, context), context.devices[self.device])
+        image, device = super().finished(image, data, seed, context), context.devices[self.device]
+        try:
+            return move(image, device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ConfigError(f"{device} takes no pictures: {error}") from error
+
+
+def _seems_whole(data: bytes, device: torch.device) -> bool:
+    """torchcodec decodes a cut JPEG without complaint, so a doubtful one is left to libjpeg."""
+    if not data.endswith(b"\xff\xd9") or data.endswith(bytes(8) + b"\xff\xd9"):
+        return False
+    try:  # on a GPU this would cost what the GPU saves
+        return device.type != "cpu" or jpeg.is_sound(data, "RGB")
+    except BadData:
+        return False
 
 
 def _decode_all(payloads: list[bytes], device: torch.device) -> list[torch.Tensor | None]:
-    if not payloads:
-        return []
+    """None for those that it cannot decode."""
+    images = _attempt(payloads, device) if payloads else []
+    if not isinstance(images, Exception):
+        return images
+    if isinstance(failure := _attempt([_sound_jpeg()], device), Exception):
+        warnings.warn(
+            f"the JPEG decoder on {device} fails even on a sound picture, so the CPU decodes "
+            f"instead, which is far slower: {describe(failure)}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return [None] * len(payloads)
+    if len(payloads) == 1:
+        return [None]
+    half = len(payloads) // 2
+    return _decode_all(payloads[:half], device) + _decode_all(payloads[half:], device)
+
+
+def _attempt(payloads: list[bytes], device: torch.device) -> list[torch.Tensor | None] | Exception:
     try:
         return list(import_extra("torchcodec.decoders", "gpu").decode_jpeg(payloads, device=device))
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError):
-        if len(payloads) == 1:
-            return [None]
-    half = len(payloads) // 2
-    return _decode_all(payloads[:half], device) + _decode_all(payloads[half:], device)
+    except (RuntimeError, ValueError) as error:
+        return error
+
+
+@functools.cache
+def _sound_jpeg() -> bytes:
+    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()

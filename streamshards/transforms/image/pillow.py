@@ -1,27 +1,20 @@
-"""Every other picture, through Pillow and an allow-list of its formats."""
+"""Every other picture, through Pillow."""
 
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from PIL import (  # noqa: F401 - importing a plugin registers its format
-    AvifImagePlugin,
-    BmpImagePlugin,
-    ExifTags,
-    GifImagePlugin,
-    Image,
-    ImageFile,
-    JpegImagePlugin,
-    PngImagePlugin,
-    TiffImagePlugin,
-    WebPImagePlugin,
-)
+from PIL import ExifTags, Image, ImageFile
 
 from ...core.errors import BadData
 from ...core.limits import Limits
+from . import jpeg
+from .formats import has_too_much_metadata, opener_of, without_metadata
 from .geometry import EXIF_ORIENTATIONS, UPRIGHT, Orientation
+from .resize import Pixels
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+_BAND_PIXELS = 1 << 22
 
 
 class _EndRaises(io.BytesIO):
@@ -36,59 +29,89 @@ class _EndRaises(io.BytesIO):
         return data
 
 
-def format_of(data: bytes) -> str | None:
-    for name in FORMATS:
-        accepts = Image.OPEN[name][1]
-        if accepts and accepts(data[:16]) is True:
-            return name
-    return None
-
-
-def open_header(data: bytes, file: io.BytesIO | None = None) -> Any:
-    name = format_of(data)
-    if name is None:
-        raise BadData(f"it is not a {', '.join(FORMATS)} picture: it begins {data[:24]!r}")
-    # Not Image.open, whose pixel limit is a global that the user's limits could not lift.
-    return Image.OPEN[name][0](file or io.BytesIO(data), "")
+def open_header(data: bytes) -> Any:
+    opener = opener_of(data)
+    try:
+        return opener(_EndRaises(data), "")
+    except ValueError as error:
+        if not has_too_much_metadata(error):
+            raise
+    return opener(_EndRaises(without_metadata(data)), "")
 
 
 def check_pixels(height: int, width: int, limits: Limits) -> None:
-    if height * width > limits.pixels:
-        raise BadData(limits.refusal("pixels", f"the picture has {width} x {height} pixels"))
+    # A far longer side makes Pillow raise a MemoryError, which would pass for this machine's.
+    if height * width > limits.pixels or max(height, width) > limits.side_pixels:
+        limit = "pixels" if height * width > limits.pixels else "side_pixels"
+        raise BadData(limits.refusal(limit, f"the picture has {width} x {height} pixels"))
 
 
-def decode(
-    data: bytes, exif: bool, background: tuple[int, int, int] | None, limits: Limits
-) -> tuple[Image.Image, Orientation]:
-    """The first frame as RGB, as it is stored."""
-    file = _EndRaises(data)
-    image = open_header(data, file)
-    check_pixels(image.height, image.width, limits)
-    file.armed = ImageFile.LOAD_TRUNCATED_IMAGES
-    image.load()
-    turn = _turn(image) if exif else UPRIGHT
-    if (exif or background) and image.mode[0] in "IF":
-        image = _to_eight_bits(image)
-    if background and image.has_transparency_data:
-        canvas = Image.new("RGBA", image.size, background)
-        image = Image.alpha_composite(canvas, image.convert("RGBA"))
-    return image.convert("RGB"), turn
+def load(image: Any, data: bytes) -> Any:
+    """The first frame of what `open_header` gave, as it is stored."""
+    scan = image.fp.tell()  # of a JPEG, which is opened up to there
+    try:
+        _load(image)
+    except ValueError as error:
+        if not has_too_much_metadata(error):  # it may also come after the pixels
+            raise
+        image.close()
+        return _load(open_header(without_metadata(data)))
+    if image.format in ("JPEG", "MPO") and not jpeg.is_sound(data, image.mode):
+        # Pillow fills in what is missing and says nothing, but it would take other bytes instead.
+        other = _load(open_header(jpeg.with_another_tail(data, scan)))
+        if any(image.crop(box).tobytes() != other.crop(box).tobytes() for box in _bands(image)):
+            raise BadData(jpeg.ENDS_EARLY)
+    return image
 
 
-def _turn(image: Image.Image) -> Orientation:
+def turn_of(image: Image.Image) -> Orientation:
     try:
         return EXIF_ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), UPRIGHT)
     except Exception:  # odd metadata is no reason to refuse a picture
         return UPRIGHT
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def rgbx_bands(
+    image: Image.Image, rescale: bool, background: tuple[int, int, int] | None
+) -> Iterator[Pixels]:
+    """Its rows as h x W x 4 pixels. Each conversion makes a copy, so a large one goes in bands."""
+    boxes = _bands(image)
+    rescale = rescale and image.mode[0] in "IF"
+    peak = max(_values(image.crop(box)).max() for box in boxes) if rescale else 0
+    for box in boxes:
+        band = image.crop(box) if len(boxes) > 1 else image
+        if rescale:
+            band = _to_eight_bits(band, peak)
+        if background and band.has_transparency_data:
+            canvas = Image.new("RGBA", band.size, background)
+            band = Image.alpha_composite(canvas, band.convert("RGBA"))
+        yield np.array((band if band.mode == "RGB" else band.convert("RGB")).convert("RGBX"))
+
+
+def _load(image: Any) -> Any:
+    if isinstance(image.fp, _EndRaises):
+        image.fp.armed = ImageFile.LOAD_TRUNCATED_IMAGES
+    image.load()
+    return image
+
+
+def _bands(image: Image.Image) -> list[tuple[int, int, int, int]]:
+    width, height = image.size
+    rows = max(1, _BAND_PIXELS // width)
+    return [(0, top, width, min(top + rows, height)) for top in range(0, height, rows)]
+
+
+def _values(image: Image.Image) -> Any:
+    return np.nan_to_num(np.asarray(image))
+
+
+def _to_eight_bits(image: Image.Image, peak: float) -> Image.Image:
     """Pillow's own conversion clips, which turns most such pictures white."""
-    values = np.nan_to_num(np.asarray(image))
+    values = _values(image)
     if image.mode == "F":
-        scaled = values * 255 if values.max() <= 1 else values
+        scaled = values * 255 if peak <= 1 else values
     else:
-        scaled = values / 257 if image.mode != "I" or values.max() > 255 else values
+        scaled = values / 257 if image.mode != "I" or peak > 255 else values
     grey = Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(values != clear).convert("L"))

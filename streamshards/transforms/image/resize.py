@@ -1,8 +1,9 @@
 """Antialiased bicubic resizing of uint8 pixels."""
 
+import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,40 @@ _MOST_WASTE = 8
 _local = threading.local()
 
 
-def resized(pixels: Pixels, cut: CropPlan) -> Pixels:
-    """From H x W x 4 pixels to a 3 x h x w view."""
+def planes_of(bands: Iterable[Pixels], shape: tuple[int, int], cut: CropPlan | None) -> Pixels:
+    """3 x h x w pixels from the h x W x 4 bands of a picture, which are never all held."""
+    height, width = shape
+    if cut is None:
+        planes = np.empty((3, height, width), np.uint8)
+        _join(bands, planes.transpose(1, 2, 0))
+        return planes
+    bands = iter(bands)
+    pixels = next(bands)
+    if len(pixels) < height:
+        bands = itertools.chain([pixels], bands)
+        if (kept := cut.shape[1]) < width:
+            columns = cut.columns
+            bands = (_resized(each, CropPlan(_whole(len(each)), columns)) for each in bands)
+            cut, width = CropPlan(cut.rows, _whole(kept)), kept
+        _join(bands, pixels := np.empty((height, width, 4), np.uint8))
+    return _resized(pixels, cut).transpose(2, 0, 1)[:3]
+
+
+def _whole(length: int) -> Axis:
+    return Axis((0, length), length, (0, length))
+
+
+def _join(bands: Iterable[Pixels], out: Pixels) -> None:
+    top = 0
+    for band in bands:
+        out[top : top + len(band)] = band[..., : out.shape[2]]
+        top += len(band)
+
+
+def _resized(pixels: Pixels, cut: CropPlan) -> Pixels:
     out = np.empty((*cut.shape, 4), np.uint8)
     resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, 1))
-    return out.transpose(2, 0, 1)[:3]
+    return out
 
 
 def resizer() -> Callable[[Any, Any, Any], None]:

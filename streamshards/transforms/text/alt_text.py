@@ -1,6 +1,8 @@
 """The `alt_text` stage."""
 
 import dataclasses
+import gzip
+import io
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +10,20 @@ from typing import Any
 from ...core.errors import BadData, check_choice
 from ...core.item import Item
 from ...core.limits import DEFAULT_LIMITS, Limits
-from ...core.members import TEXT_FIELDS, Need, fields_of, kind_of, missing
+from ...core.members import (
+    GZIPPED_TEXT,
+    TEXT_FIELDS,
+    Need,
+    fields_of,
+    find_field,
+    kind_of,
+    missing,
+    spellings,
+)
 from ...core.transform import StageContext, Transform
-from ...io.text import decode_text, mend_surrogates, parse_json
+from ...io.text import decode_text, mend_surrogates, parse_json, refuse_lfs_pointer
+
+_RECORD_KEYS = ("caption", "text")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,8 +41,12 @@ class AltText(Transform):
     def needs(self) -> tuple[Need, ...]:
         if self.field is None:
             return (Need(TEXT_FIELDS),)
-        is_member = kind_of(self.field) in TEXT_FIELDS
-        return (Need((self.field,) if is_member else (self.field, "json")),)
+        fields = spellings(self.field)
+        choices = self.field.split(";")
+        is_member = all(
+            kind_of(each.removesuffix(".gz")) in TEXT_FIELDS for each in map(str.lower, choices)
+        )
+        return (Need(fields if is_member else (*fields, "json")),)
 
     def makes(self) -> tuple[str, ...]:
         return ("text",)
@@ -43,6 +60,13 @@ class AltText(Transform):
         return value
 
     def text_of(self, sample: dict[str, Any]) -> str | None:
+        text = self._text_in(sample)
+        if not text and (packed := [each for each in sample if str(each).endswith(GZIPPED_TEXT)]):
+            unpacked = {each.removesuffix(".gz"): self._gunzip(sample[each]) for each in packed}
+            return self._text_in(unpacked | sample)
+        return text
+
+    def _text_in(self, sample: dict[str, Any]) -> str | None:
         return self._named(sample, self.field) if self.field else self._usual(sample)
 
     def _usual(self, sample: dict[str, Any]) -> str | None:
@@ -51,16 +75,36 @@ class AltText(Transform):
             return text
         if (member := _member(sample, "txt")) is not None:
             return as_text(sample[member])
-        texts = [as_text(record[name]) for name in ("caption", "text") if name in record]
+        names = [name for name in _RECORD_KEYS if name in record] or [
+            found for name in _RECORD_KEYS if (found := find_field(record, name))
+        ]
+        texts = [as_text(record[name]) for name in names]
         return next(filter(None, texts), "") if texts or "texts" in record else None
 
-    def _named(self, sample: dict[str, Any], field: str) -> str | None:
-        if field in sample and kind_of(field) == "json":
-            return self._usual({"json": sample[field]})
-        holder = sample if field in sample else self._record(sample)
-        if field not in holder:
-            return None
-        return _joined(holder[field], pairs=True) if field == "texts" else as_text(holder[field])
+    def _named(self, sample: dict[str, Any], choices: str) -> str | None:
+        for choice in [choices] if choices in sample else choices.split(";"):
+            if field := find_field(sample, choice):
+                is_packed = field.endswith(GZIPPED_TEXT)
+                value = self._gunzip(sample[field]) if is_packed else sample[field]
+                if kind_of(field.removesuffix(".gz")) == "json":
+                    return self._usual({"json": value})
+            elif field := find_field(record := self._record(sample), choice):
+                value = record[field]
+            else:
+                continue
+            return _joined(value, pairs=True) if field == "texts" else as_text(value)
+        return None
+
+    def _gunzip(self, data: Any) -> Any:
+        if not isinstance(data, bytes) or not data.startswith(b"\x1f\x8b"):
+            return data  # an earlier stage has unpacked it
+        unpacked = gzip.GzipFile(fileobj=io.BytesIO(data))
+        text = bytearray()
+        while block := unpacked.read(1 << 16):
+            text += block
+            if len(text) > self.limits.text_bytes:
+                raise BadData(self.limits.refusal("text_bytes", "the text unpacks to more bytes"))
+        return bytes(text)
 
     def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
         """The JSON member. A manifest's row is its own record."""
@@ -77,6 +121,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, bytes):
+        refuse_lfs_pointer(value)
         return decode_text(value).replace("\r\n", "\n").replace("\r", "\n").strip()
     if value is None or (isinstance(value, float) and not math.isfinite(value)):
         return ""

@@ -1,0 +1,32 @@
+"""Bounds the pixels that the threads of a process decode at once."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._in_use = 0
+        self._freed = threading.Condition()
+        self._turn = threading.Lock()  # so that small pictures cannot starve a large one
+
+    @contextlib.contextmanager
+    def room_for(self, pixels: int, most: int) -> Iterator[None]:
+        with self._turn, self._freed:
+            self._freed.wait_for(lambda: not self._in_use or self._in_use + pixels <= most)
+            self._in_use += pixels
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._in_use -= pixels
+                self._freed.notify()
+
+
+room_for = _Budget().room_for
