@@ -10,13 +10,13 @@ from typing import Any
 
 from ...core.address import Address
 from ...core.errors import StateError
-from ...core.fingerprints import Identity, digest_of
 from ...core.identity import url_identity
 from ...core.item import Item, boundary
 from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
 from ...core.position import FINISHED, State
 from ...core.recipe import Origin, Reading
 from ...core.seeds import permuted, salt_again, stable_hash
+from ...core.traits import Identity, digest_of
 from ...core.urls import local_path
 from .ledger import fresh_state
 from .seeking import Entry, OpenPart, PartRequest, SeekingSource
@@ -99,9 +99,12 @@ class PartsNode(Node):
 
     def _open_part(self, work: ShardSlice, context: StreamContext) -> OpenPart:
         context.scope.check()
-        wanted = work.wanted(context.first_order)
+        places: dict[int, int] = {}
+        wanted = work.wanted(places, context.first_order)
         request = PartRequest(work.shard, work.cursor, wanted, self._needs, context.scope)
-        return OpenPart(self._source, request, self._salt(work.shard, context), dict(work.marks))
+        part = OpenPart(self._source, request, self._salt(work.shard, context), dict(work.marks))
+        part.places = places
+        return part
 
     def _salt(self, part: int, context: StreamContext) -> int:
         repeats = 0 if context.first_order else self._source.namesakes_before(part)
