@@ -8,11 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class FlakyServer(ThreadingHTTPServer):
-    """Each request takes the next of `script`: a dict with status, cut, stall or replace."""
+    """Each request takes the next of `script`: a dict with status, page, cut, stall or replace."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.script, self.requests = {}, [], []
+        self.authorizations = []
         self.ranges = self.etags = self.lengths = True
         self.closing = threading.Event()
 
@@ -36,10 +37,12 @@ class Handler(BaseHTTPRequestHandler):
         step = server.script.pop(0) if server.script else {}
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         server.requests.append((path, start, time.monotonic()))
+        server.authorizations.append(self.headers.get("Authorization"))
         if "replace" in step:
             server.files[path] = step["replace"]
         if "status" in step or path not in server.files:
-            return self.answer(step.get("status", 404), step.get("headers", {}))
+            self.answer(step.get("status", 404), step.get("headers", {}))
+            return self.wfile.write(step.get("page", b""))
         content, headers = server.files[path], {}
         start = start if server.ranges else 0
         if start and start >= len(content):

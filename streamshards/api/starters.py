@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ..core.members import Need
 from ..core.recipe import Recipe
 from ..core.source import Source
 from ..core.urls import ShardUrl
+from ..io.atomic import local_output
 from ..io.listing import Spec, list_shards
 from ..io.opening import Transport
 from ..io.shard_cache import ShardCache
@@ -55,7 +55,7 @@ def shards(
         check_int("cache_size", cache_size)
         if cache_dir is None:
             raise ConfigError("cache_size needs a cache_dir")
-    cache = None if cache_dir is None else ShardCache(Path(cache_dir).expanduser(), cache_size)
+    cache = None if cache_dir is None else ShardCache(local_output(cache_dir), cache_size)
     tars = _tars(spec, split, require, counts, retries, timeout, cache, limits)
     return Pipeline(Recipe(Parts(tars)))
 

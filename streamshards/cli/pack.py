@@ -113,9 +113,15 @@ def _strangers(files: dict[str, str], images: list[str], keep_labels: bool) -> l
         middle = field.removesuffix(".gz").split(".")[:-1]
         if keep_labels and all(map(_LABEL.fullmatch, _middle_of(files[field]))):
             return True
-        return any(all(a == b for a, b in zip(middle, stem)) for stem in stems)
+        return any(_differ_by_labels(middle, stem) for stem in stems)
 
     return [field for field in files if not belongs(field)]
+
+
+def _differ_by_labels(one: list[str], other: list[str]) -> bool:
+    """`a.txt` goes with `a.seg.png`, but `Mr.txt` not with `Mr. Fox.png`."""
+    shorter, longer = sorted((one, other), key=len)
+    return longer[: len(shorter)] == shorter and " " not in "".join(longer[len(shorter) :])
 
 
 def _middle_of(path: str) -> list[str]:

@@ -28,11 +28,12 @@ class Transport:
         cache, retries = (None, 0) if scheme == "stdin" else (self.cache, self.retries)
         if cache and (cached := cache.open(url, offset)):
             return cached
-        stream = RemoteStream(url, offset, _connector(url, is_tar), retries, self.timeout, scope)
+        connect = connector_for(url, is_tar)
+        stream = RemoteStream(url, offset, connect, retries, self.timeout, scope)
         return CachingStream(stream, cache, url) if cache and not offset else stream
 
 
-def _connector(url: str, is_tar: bool) -> Connect:
+def connector_for(url: str, is_tar: bool = True) -> Connect:
     scheme = scheme_of(url)
     if scheme == "pipe":
         return connect_tar_pipe if is_tar else connect_pipe

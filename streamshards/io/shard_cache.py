@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
+from ..core.errors import BadData
 from .streams import LocalStream, Stream
 from .surroundings import surroundings
 
@@ -38,6 +39,9 @@ class ShardCache:
         try:
             stream = LocalStream(str(path), offset)
         except OSError:
+            return None
+        except BadData:  # the copy was cut, which says nothing about the shard
+            self.forget(url)
             return None
         with contextlib.suppress(OSError):
             _mark_used(path)

@@ -8,7 +8,7 @@ import zlib
 from typing import Protocol
 
 from ..core.concurrency import Background, CancelScope
-from ..core.errors import BadData
+from ..core.errors import BadData, MalformedData
 from ..core.masking import mask, printable
 from .connection import Connect, Head, Interrupted
 
@@ -37,7 +37,10 @@ class LocalStream:
 
     def skip(self, count: int) -> None:
         if self._file.seek(count, os.SEEK_CUR) > self._size:
-            raise BadData(f"the shard is cut short: it ends at byte {self._size:,}, in a member")
+            self.close()
+            raise MalformedData(
+                f"the shard is cut short: it ends at byte {self._size:,}, in a member"
+            )
 
 
 class RemoteStream:

@@ -41,14 +41,16 @@ REWRITES = {
 @pytest.mark.parametrize("form", ["plain", "gzip", "pipe"])
 @pytest.mark.parametrize("buffer", [0, 5])
 def test_a_begun_shard_that_was_rewritten_is_refused(tmp_path, rewrite, form, buffer):
-    if rewrite == "shorter" and form != "gzip":
-        pytest.skip("TODO")
     pack = (lambda content: gzipped(tar(content))) if form == "gzip" else tar
     path = save(tmp_path / "0.tar", pack(members(range(30))))
     pipeline = ss.shards(f"pipe:cat {path}" if form == "pipe" else path, retries=0)
     pipeline = pipeline.shuffle(buffer) if buffer else pipeline
     state = state_after(pipeline, 10)
     save(tmp_path / "0.tar", pack(REWRITES[rewrite]))
+    if (rewrite, form) == ("shorter", "pipe"):  # which looks like a download that broke off
+        with pytest.raises(ss.ShardError, match=r"0\.tar.*ends early"):
+            rest(pipeline, [state], on_error="skip")
+        return
     for options in ({}, {"rank": 1, "world_size": 2}):
         with pytest.raises(ss.StateError, match=r"0\.tar has changed"):
             rest(pipeline, [state], on_error="skip-shards", **options)

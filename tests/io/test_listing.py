@@ -1,4 +1,5 @@
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,35 @@ def test_odd_names_that_exist_are_taken_as_they_stand(tmp_path):
 def test_bad_specs(spec, message):
     with pytest.raises(ss.ConfigError, match=message):
         ss.shards(spec)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("{a,b}/{0..99999}/{0..99999}.tar", "names more shards"),
+        ("{x,{0..99999}{0..99999}}.tar", "names more shards"),
+        ("{a,b}" * 5000, "names more shards"),
+        ("{0..5999999}.tar::{0..5999999}.tar", "names more shards"),
+        ("{a," * 5000 + "}" * 5000, "nest over"),
+        ("{0.." + "9" * 5000 + "}.tar", "digits"),
+        ("{0..9.." + "9" * 5000 + "}.tar", "digits"),
+    ],
+    ids=["product", "nested product", "many", "sum", "deep", "digits", "digits of a step"],
+)
+def test_absurd_braces_are_refused_unexpanded(spec, message):
+    tracemalloc.start()
+    with pytest.raises(ss.ConfigError, match=message) as caught:
+        ss.list_shards(spec)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 << 20 and len(str(caught.value)) < 500
+
+
+@pytest.mark.parametrize(
+    "spec", ["{a,b}{1..3}", "{a,{0..9..2},c{x,y}}", "{9..0..3}", "{a..e}{,x}", "{a}{-1..1}"]
+)
+def test_the_limit_on_braces_is_exact(spec):
+    count = len(ss.list_shards(f"{spec}.tar"))
+    assert len(ss.list_shards(f"{spec}.tar", limits=ss.Limits(shards=count))) == count
+    with pytest.raises(ss.ConfigError, match="more shards"):
+        ss.list_shards(f"{spec}.tar", limits=ss.Limits(shards=count - 1))

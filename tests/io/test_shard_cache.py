@@ -1,10 +1,11 @@
+import hashlib
 import os
 import signal
 import subprocess
 import sys
 
 import pytest
-from helpers import execute, keys, run, tar, wait_until
+from helpers import execute, keys, run, save, tar, wait_until
 
 import streamshards as ss
 
@@ -77,3 +78,45 @@ def test_urls_that_differ_only_in_their_query_are_different_shards(server, tmp_p
     for key in "ab":
         url = server.add("get", shard(key))
         assert keys(ss.shards(f"{url}?key={key}", cache_dir=tmp_path)) == [key]
+
+
+def test_one_command_gives_other_shards_in_other_surroundings(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    for key in "ab":
+        save(tmp_path / key / "0.tar", shard(key))
+        monkeypatch.chdir(tmp_path / key)
+        monkeypatch.setenv("FOLDER", str(tmp_path / key))
+        assert keys(ss.shards("pipe:cat 0.tar", cache_dir=cache)) == [key]
+        monkeypatch.chdir(tmp_path)
+        assert keys(ss.shards('pipe:cat "$FOLDER"/0.tar', cache_dir=cache)) == [key]
+
+
+def test_the_server_counts_and_a_renewed_token_does_not(server, tmp_path, monkeypatch):
+    fetch = f"curl -s -H \"X-Token: $MY_TOKEN\" {server.add('0.tar', shard('a'))}"
+    pipeline = ss.shards(f"pipe:{fetch} # stands for s3://bucket/0", cache_dir=tmp_path)
+    for endpoint, token, requests in [("one", "x", 1), ("one", "y", 1), ("two", "y", 2)]:
+        monkeypatch.setenv("AWS_PROFILE", endpoint)
+        monkeypatch.setenv("MY_TOKEN", token)
+        assert keys(pipeline) == ["a"]
+        assert len(server.requests) == requests
+
+
+def test_a_copy_of_the_first_release_is_found(server, tmp_path):
+    url = server.add("a.tar", shard("a"))
+    save(tmp_path / f"{hashlib.sha256(url.encode()).hexdigest()}.shard", shard("a"))
+    assert keys(ss.shards(url, cache_dir=tmp_path)) == ["a"]
+    assert not server.requests
+
+
+def test_a_resume_does_not_blame_the_shard_for_a_cut_copy(server, tmp_path):
+    url = server.add("a.tar", tar([(f"{n}.x", bytes(5000)) for n in range(9)]))
+    with ss.shards(url, cache_dir=tmp_path).loader() as loader:
+        states = [loader.state_dict() for _ in loader]
+        os.truncate(next(tmp_path.iterdir()), 700)
+        loader.load_state_dict(states[5])
+        assert keys(loader) == ["6", "7", "8"]
+
+
+def test_a_url_is_no_cache_folder(paths):
+    with pytest.raises(ss.ConfigError, match="s3://bucket/cache is a URL"):
+        ss.shards(paths, cache_dir="s3://bucket/cache")

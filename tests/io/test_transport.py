@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from helpers import (
+    LFS_POINTER,
     execute,
     free_port,
     gzipped,
@@ -221,3 +222,19 @@ def test_a_state_survives_new_signatures(server):
     with ss.shards(f"{url}?X-Amz-Signature=2").loader() as again:
         again.load_state_dict(loader.state_dict())
         assert keys(again) == KEYS[1:]
+
+
+@pytest.mark.parametrize("page", [b"", b"<html>Try later</html>", b"<p>Try later</p>" * 999])
+def test_an_error_page_that_curl_prints_is_tried_again(page, server, expected):
+    url = f"pipe:curl -s -L {server.add('a.tar', content())}"
+    server.script = [{"status": 503, "page": page}, {"cut": 50_000}, {"status": 503, "page": page}]
+    assert payloads(url) == expected
+    server.script = [{"status": 503, "page": page}] * 2
+    with pytest.raises(ss.ShardError, match="printed (nothing|no tar.*Try later).*2 tries"):
+        payloads(url, retries=1)
+
+
+@pytest.mark.parametrize("way", ["{}", "pipe:cat {}"])
+def test_a_git_lfs_pointer_is_called_one(way, tmp_path):
+    with pytest.raises(ss.ShardError, match="Git LFS pointer"):
+        payloads(way.format(save(tmp_path / "a.tar", LFS_POINTER)))

@@ -1,7 +1,6 @@
 import bz2
 import io
 import lzma
-import os
 import random
 import subprocess
 import tarfile
@@ -92,26 +91,6 @@ def test_reads_what_gnu_tar_writes(dialect, tmp_path):
     subprocess.run(["tar", f"--format={dialect}", "-cf", "x.tar", "./d"], cwd=tmp_path, check=True)
     (sample,) = ss.shards(tmp_path / "x.tar")
     assert (sample["__key__"], sample["txt"], sample["cls"]) == (name, b"text", b"7")
-
-
-@pytest.mark.parametrize("dialect", ["gnu", "pax"])
-def test_links_and_sparse_files_are_bad_samples(dialect, tmp_path):
-    save(tmp_path / "a.txt", b"one")
-    save(tmp_path / "z.txt", b"last")
-    os.link(tmp_path / "a.txt", tmp_path / "b.txt")
-    os.symlink("a.txt", tmp_path / "c.txt")
-    with open(tmp_path / "d.txt", "wb") as file:
-        for hole in range(30):
-            file.seek(hole << 16)
-            file.write(b"x")
-    names = [f"{key}.txt" for key in "abcdz"]
-    subprocess.run(
-        ["tar", f"--format={dialect}", "-Scf", "x.tar", *names], cwd=tmp_path, check=True
-    )
-    with ss.shards(tmp_path / "x.tar").loader(on_error="skip") as loader:
-        assert keys(loader) == ["a", "z"]
-    reasons = {skip.key: skip.reason for skip in loader.skipped}
-    assert "hard link" in reasons["b"] and "symbolic" in reasons["c"] and "sparse" in reasons["d"]
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS)

@@ -15,6 +15,7 @@ from ...core.members import is_media_name
 
 _SEPARATORS = "\t;,|"
 _ROWS_TO_JUDGE = 100
+_LONGEST_CELL = 64 << 20
 _EXCEL_HINT = re.compile(r"sep=.\s*")
 _VALUE = re.compile(r"https?://.*")
 
@@ -26,6 +27,8 @@ class _Record(NamedTuple):
 
 def table_rows(file: IO[str], path: str) -> Iterator[tuple[dict[str, str] | BadData, int]]:
     """Each row or its fault, and its line. All values are text, so `007` stays as it is."""
+    # csv has only this global limit, whose default is too small for a picture in base64.
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     separator = max(_SEPARATORS, key=lambda each: _regularity(_head(file, each)))
     head = _head(file, separator)
     header = _header(head) if head else _Record(0, [])

@@ -44,7 +44,7 @@ class Pairing:
         self._waiting = WaitingRoom(limits.waiting_bytes, url)
         self._largest: dict[str, int] = {}  # member, of each sample that is near its limit
         self.closed_keys: set[str] = set()
-        self.metadata: dict[str, str] = {}
+        self.metadata: dict[str, list[str]] = {}
 
     def __iter__(self) -> Iterator[Entry]:
         try:
@@ -66,7 +66,7 @@ class Pairing:
             if parts is None:
                 if (parts := split_name(f"./{name}", last_dot)) is None:
                     continue
-                metadata[parts[0]] = parts[1]
+                metadata.setdefault(parts[0], []).append(parts[1])
             key, field = parts
             if entry is None or key != entry.key:
                 if entry is None:

@@ -248,6 +248,8 @@ class TarReader:
             while more:
                 blocks.append(self._take(512))
                 more = blocks[-1][504]
+                if 512 * len(blocks) > self._limits.header_bytes:
+                    raise BadData(self._limits.refusal("header_bytes", "a header has more bytes"))
             self._sparse = b"".join(blocks), number(header[483:495]) or 0
         elif b"sparse size" in extended and kind in _FILE:
             self._sparse = extended[b"sparse headers"] + header, pax_size(extended[b"sparse size"])

@@ -19,7 +19,7 @@ from ...core.errors import (
 )
 from ...core.limits import Limits
 from ...core.masking import mask, printable, without_credentials
-from ...core.members import IMAGE_FIELDS, Need
+from ...core.members import Need, image_fields
 from ...core.node import unknown_length
 from ...core.urls import ShardUrl, local_path
 from ...io.opening import Transport
@@ -135,9 +135,9 @@ class _OpenShard:
         )
         return layout, Links(path, shards.limits) if layout.is_plain else None
 
-    def _tell_passed_over(self, trailing_bytes: int, metadata: dict[str, str]) -> None:
+    def _tell_passed_over(self, trailing_bytes: int, metadata: dict[str, list[str]]) -> None:
         what = [f"{trailing_bytes:,} bytes after its end marker"] if trailing_bytes else []
-        if images := [key for key, field in metadata.items() if field in IMAGE_FIELDS]:
+        if images := [key for key, fields in metadata.items() if image_fields(fields)]:
             what.append(f"{images[0]!r} and all else in a folder named __like_this__")
         for each in what:
             message = f"{mask(self.url)}: passed over {each}, as webdataset does"

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+_PIXELS = 1 << 28  # 1 GiB. A larger picture is decoded alone.
+
 
 class _Budget:
     def __init__(self) -> None:
@@ -17,9 +19,9 @@ class _Budget:
         self._turn = threading.Lock()  # so that small pictures cannot starve a large one
 
     @contextlib.contextmanager
-    def room_for(self, pixels: int, most: int) -> Iterator[None]:
+    def room_for(self, pixels: int) -> Iterator[None]:
         with self._turn, self._freed:
-            self._freed.wait_for(lambda: not self._in_use or self._in_use + pixels <= most)
+            self._freed.wait_for(lambda: not self._in_use or self._in_use + pixels <= _PIXELS)
             self._in_use += pixels
         try:
             yield

@@ -138,7 +138,7 @@ class DecodeImage(Transform):
         self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
     ) -> list[Any]:
         """For each, its upright pixels, an error, or None if Pillow should try."""
-        with room_for(max(plan.pixels for plan in plans), self.limits.pixels):
+        with room_for(max(plan.pixels for plan in plans)):
             block, failures = decode_all(payloads, plans)
         # Copies, so that one image that is kept does not keep the whole block.
         images: list[Any] = (
@@ -178,12 +178,10 @@ class DecodeImage(Transform):
     def _with_pillow(self, data: bytes, seed: int) -> torch.Tensor:
         image = pillow.open_header(data)
         pillow.check_pixels(image.height, image.width, self.limits)
-        with room_for(image.height * image.width, self.limits.pixels):
+        with room_for(image.height * image.width):
             image = pillow.load(image, data)
-            shape, turn = (
-                (image.height, image.width),
-                pillow.turn_of(image) if self.exif else UPRIGHT,
-            )
+            shape = image.height, image.width
+            turn = pillow.turn_of(image) if self.exif else UPRIGHT
             cut, turn = self.framing.plan(*shape, turn, seed)
             bands = pillow.rgbx_bands(image, self.exif or bool(self.background), self.background)
             planes = resize.planes_of(bands, shape, cut)
