@@ -3,7 +3,7 @@ import os
 from html.parser import HTMLParser
 
 import pytest
-from helpers import RED, encode, flat, keys, make_shards, pair, piped, save
+from helpers import LFS_POINTER, RED, encode, flat, gzipped, keys, make_shards, pair, piped, save, tar
 
 import streamshards as ss
 from streamshards.cli import main
@@ -105,6 +105,68 @@ def test_pack(cli, tmp_path):
     assert "--split last-dot" in cli("pack", "photos", "--out=b", code=2)
     cli("pack", "photos", "--out=b", "--split=last-dot")
     assert keys(ss.shards("b", split="last-dot")) == ["d/9", "d/9.v2", "d/10"]
+
+
+def packed_texts(folder):
+    return {each["__key__"]: each["text"] for each in ss.shards(folder).alt_text(missing="empty")}
+
+
+@pytest.mark.parametrize("more", [[], ["--all"]])
+@pytest.mark.parametrize(
+    ("image", "text", "pairs"),
+    [
+        ("Mr. Fox.jpg", "Mr. Bear.txt", False),
+        ("Mr.jpg", "Mr. Bear.txt", False),
+        ("Mr. Fox.jpg", "Mr.txt", False),
+        ("shot 10.15.03.jpg", "shot 10.15.04.txt", False),
+        ("Mr. Fox.jpg", "Mr. Fox.txt", True),
+        ("fox.jpg", "fox.jpg.txt", True),
+        ("fox.seg.jpg", "fox.txt", True),
+    ],
+)
+def test_pack_pairs_only_names_that_agree(image, text, pairs, more, cli, tmp_path):
+    save(tmp_path / "photos" / image, encode(flat(RED)))
+    save(tmp_path / "photos" / text, b"words")
+    left_out = cli("pack", "photos", "--out=a", "--json", *more)["left_out"]
+    assert left_out == ([] if pairs else [f"photos/{text}"])
+    assert list(packed_texts("a").values()) == ["words" if pairs else ""]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.csv", "file_name,text\na.jpg,fern\nd/b.JPG,moss\ngone.jpg,x\n"),
+        ("Metadata.CSV", "\ufeffFile_Name;Text\r\n./a.jpg;fern\r\nd\\b.jpg;moss\r\ngone.jpg;x"),
+        (
+            "metadata.jsonl",
+            '{"file_name": "a.jpg", "text": "fern"}\n{"file_name": "d/b.JPG", "text": "moss"}\n'
+            '{"file_name": "gone.jpg"}',
+        ),
+    ],
+)
+def test_pack_uses_a_folders_metadata(name, content, cli, tmp_path):
+    for image in ("a.jpg", "d/b.JPG", "c.jpg"):
+        save(tmp_path / "photos/train" / image, encode(flat(RED)))
+    save(tmp_path / "photos/train/a.json", b'{"width": 64}')
+    save(tmp_path / "photos/train" / name, content.encode())
+    report = cli("pack", "photos", "--out=a", "--json")
+    assert packed_texts("a") == {"train/a": "fern", "train/c": "", "train/d/b": "moss"}
+    assert json.loads(next(iter(ss.shards("a")))["json"])["width"] == 64
+    (unused,) = report["unused_metadata"]
+    assert "'gone.jpg' is not among" in unused and not report["left_out"]
+
+
+def test_pack_refuses_a_git_lfs_pointer(cli, tmp_path):
+    save(tmp_path / "photos/a.jpg", LFS_POINTER)
+    assert "a.jpg: it is a Git LFS pointer" in cli("pack", "photos", "--out=a", code=2)
+
+
+@pytest.mark.parametrize("pack", [tar, lambda members: gzipped(tar(members))], ids=["tar", "gzip"])
+def test_inspect_and_verify_pair_an_unsorted_file(pack, cli, tmp_path):
+    members = [member for n in range(20) for member in pair(str(n))]
+    save(tmp_path / "x.tar", pack(members + [(f"{n}.cls", b"1") for n in range(20)]))
+    assert cli("inspect", "x.tar", "--json")["fields"] == {"jpeg": 20, "json": 20, "cls": 20}
+    assert cli("verify", "x.tar", "--json")["samples"] == 20
 
 
 def test_caption_status_and_preview(cli, tmp_path):

@@ -4,7 +4,7 @@ import pickle
 import tracemalloc
 
 import pytest
-from helpers import gzipped, keys, run, save
+from helpers import gzipped, keys, resources, run, save
 
 import streamshards as ss
 
@@ -123,3 +123,62 @@ def test_a_file_of_no_bytes_is_no_empty_manifest(tmp_path):
     with pytest.raises(ss.ConfigError, match="0 bytes"):
         list(ss.manifest(save(tmp_path / "rows.jsonl", b"")))
     assert list(ss.manifest(save(tmp_path / "rows.json", b"[]"))) == []
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda row: row.get("file"), lambda row: "file" in row and row["file"] not in (None, "")],
+)
+def test_a_filter_drops_rows_that_name_no_file(keep, tmp_path):
+    save(tmp_path / "a", b"A")
+    rows = [{}, {"file": None}, {"file": ""}, {"file": "a"}]
+    pipeline = ss.manifest(save(tmp_path / "rows.json", json.dumps(rows).encode()), files="file")
+    assert [row["file"] for row in pipeline.filter(keep)] == [b"A"]
+    with pytest.raises(ss.SampleError, match="no path"):
+        list(pipeline.filter(lambda row: not keep(row)))
+
+
+def numbered(numbers, form="lines"):
+    text = {
+        "lines": "".join(f'{{"n": "{n}"}}\n' for n in numbers),
+        "array": json.dumps([{"n": str(n)} for n in numbers]),
+        "csv": "\n".join(map(str, ["n", *numbers])),
+    }
+    return gzipped(text["lines"].encode()) if form == "gzip" else text[form].encode()
+
+
+@pytest.mark.parametrize("form", ["lines", "array", "csv", "gzip"])
+def test_a_replaced_manifest_is_read_anew_and_not_resumed(form, tmp_path):
+    path = save(tmp_path / "rows", numbered([1, 2, 3], form))
+    with ss.manifest(path).loader() as loader:
+        states = [loader.state_dict() for _ in loader]
+        new, details = save(tmp_path / "new", numbered([4, 5, 6], form)), os.stat(path)
+        os.utime(new, ns=(details.st_atime_ns, details.st_mtime_ns))
+        os.replace(new, path)
+        steps = [(row["n"], loader.state_dict()) for row in loader]
+        assert [n for n, _ in steps] == ["4", "5", "6"]
+        with pytest.raises(ss.StateError, match="changed"):
+            loader.load_state_dict(states[0])
+            list(loader)
+    with ss.manifest(path).loader() as loader:
+        loader.load_state_dict(steps[0][1])
+        assert [row["n"] for row in loader] == ["5", "6"]
+
+
+def test_a_manifest_rewritten_during_a_pass_raises(tmp_path):
+    path = save(tmp_path / "rows.jsonl", numbered(range(10_000, 30_000)))
+    with ss.manifest(path).loader(on_error="skip-shards", workers=0) as loader:
+        next(rows := iter(loader))
+        save(tmp_path / "rows.jsonl", numbered(range(30_000, 50_000)))
+        with pytest.raises(ss.StreamShardsError, match="changed while it was being read"):
+            list(rows)
+
+
+def test_a_thousand_manifests_take_few_descriptors(tmp_path):
+    for n in range(1000):
+        save(tmp_path / f"{n}.rows", numbered([n], ("lines", "array", "csv", "gzip")[n % 4]))
+    before = resources()[1]
+    with ss.manifest(f"{tmp_path}/*.rows").shuffle().loader(workers=0) as loader:
+        seen = {int(row["n"]): resources()[1] for row in loader}
+    assert sorted(seen) == list(range(1000))
+    assert max(seen.values()) - before < 50

@@ -2,7 +2,7 @@ import json
 import pickle
 
 import pytest
-from helpers import GPT2, record, run, save
+from helpers import GPT2, gzipped, record, run, save
 
 import streamshards as ss
 
@@ -103,3 +103,32 @@ def test_bytes_and_the_mask_from_lengths():
     (sample,) = ss.samples([{"text": "é\0"}]).tokenize("bytes", length=5)
     assert sample["input_ids"].tolist() == [0, 0, 0xC3, 0xA9, 0]
     assert sample["attention_mask"].tolist() == [0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("members", "field"),
+    [
+        ({"txt.gz": gzipped(b"fern\n")}, None),
+        ({"JSON.GZ": gzipped(record("fern"))}, None),
+        ({"json": b'{"width": 3}', "txt.gz": gzipped(b"fern")}, None),
+        ({"json": b'{"Caption": "fern"}'}, None),
+        ({"txt.gz": gzipped(b"fern")}, "txt"),
+        ({"txt.gz": gzipped(b"fern"), "txt": b"no"}, "txt.gz"),
+        ({"json.gz": gzipped(b'{"alt": "fern"}')}, "alt"),
+        ({"TXT": b"fern"}, "TXT"),
+        ({"json": b'{"alt": "no", "ALT": "fern"}'}, "ALT"),
+        ({"json": b'{"title": "no", "Alt": "fern"}'}, "long;alt;title"),
+    ],
+)
+def test_gzipped_members_letter_case_and_choices(members, field, tmp_path):
+    assert alt_text(tmp_path, members, field=field) == "fern"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [(gzipped(b"fern")[:-6], "ended before"), (gzipped(b" " * (65 << 20)), "text_bytes")],
+    ids=["cut", "bomb"],
+)
+def test_bad_gzipped_text(data, message, tmp_path):
+    with pytest.raises(ss.SampleError, match=message):
+        alt_text(tmp_path, {"txt.gz": data}, missing="empty")
