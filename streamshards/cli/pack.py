@@ -111,7 +111,7 @@ def _strangers(files: dict[str, str], images: list[str], keep_labels: bool) -> l
 
     def belongs(field: str) -> bool:
         middle = field.removesuffix(".gz").split(".")[:-1]
-        if keep_labels and all(map(_LABEL.fullmatch, _middle_of(files[field]))):
+        if keep_labels and middle and all(map(_LABEL.fullmatch, _middle_of(files[field]))):
             return True
         return any(_differ_by_labels(middle, stem) for stem in stems)
 

@@ -3,7 +3,19 @@ import os
 from html.parser import HTMLParser
 
 import pytest
-from helpers import LFS_POINTER, RED, encode, flat, gzipped, keys, make_shards, pair, piped, save, tar
+from helpers import (
+    LFS_POINTER,
+    RED,
+    encode,
+    flat,
+    gzipped,
+    keys,
+    make_shards,
+    pair,
+    piped,
+    save,
+    tar,
+)
 
 import streamshards as ss
 from streamshards.cli import main

@@ -92,7 +92,7 @@ def test_one_command_gives_other_shards_in_other_surroundings(tmp_path, monkeypa
 
 
 def test_the_server_counts_and_a_renewed_token_does_not(server, tmp_path, monkeypatch):
-    fetch = f"curl -s -H \"X-Token: $MY_TOKEN\" {server.add('0.tar', shard('a'))}"
+    fetch = f'curl -s -H "X-Token: $MY_TOKEN" {server.add("0.tar", shard("a"))}'
     pipeline = ss.shards(f"pipe:{fetch} # stands for s3://bucket/0", cache_dir=tmp_path)
     for endpoint, token, requests in [("one", "x", 1), ("one", "y", 1), ("two", "y", 2)]:
         monkeypatch.setenv("AWS_PROFILE", endpoint)

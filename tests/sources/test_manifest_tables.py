@@ -21,6 +21,7 @@ FORMS = {
     "tabs": TABLE.replace("|", "\t"),
     "bars": TABLE,
     "spaces after commas": TABLE.replace("|", ", "),
+    "spaces after values": CSV.replace(".jpg", ".jpg ").replace("007", "007 "),
     "excel's hint": "sep=;\r\n" + TABLE.replace("|", ";").replace("\n", "\r\n"),
     "cr": CSV.replace("\n", "\r"),
     "bom": CSV.encode("utf-8-sig"),
@@ -97,3 +98,15 @@ def test_an_object_of_captions_and_one_that_is_a_row(tmp_path):
     assert rows_of(tmp_path, json.dumps(row, indent=1)) == [row]
     with pytest.warns(RuntimeWarning, match="is read as one row"):
         assert len(rows_of(tmp_path, '{"name": "set", "images": [{"id": 1}, {"id": 2}]}')) == 1
+
+
+def test_keys_that_pandas_made_floats(tmp_path):
+    path = save(tmp_path / "rows.jsonl", b'{"id": 7.0}\n{"id": 7.5}\n{"id": 1e20}')
+    with ss.manifest(path, key="id").loader(on_error="skip") as loader:
+        assert keys(loader) == ["7"]
+    assert "it has 7.5" in loader.skipped[0].reason
+
+
+def test_a_misnamed_column_is_told_with_those_there_are(tmp_path):
+    with pytest.raises(ss.SampleError, match=r"'file_name'; its columns are \['File Name', 'Text'"):
+        rows_of(tmp_path, "File Name,Text\na.jpg,fern", files="file_name")

@@ -151,7 +151,7 @@ def test_a_sample_of_too_many_members_leaves_its_neighbours(pack, tmp_path):
     assert [(skip.key, "sample_bytes" in skip.reason) for skip in loader.skipped] == [("b", True)]
 
 
-def test_a_sample_of_many_gigabytes_is_refused_unread(tmp_path):
+def test_a_sample_of_many_gigabytes_is_refused(tmp_path):
     size = 300 << 20
     with open(tmp_path / "x.tar", "wb") as file:
         for n in range(100):
@@ -159,3 +159,12 @@ def test_a_sample_of_many_gigabytes_is_refused_unread(tmp_path):
             file.seek(size, os.SEEK_CUR)
         file.write(Z + END)
     assert keys(run(ss.shards(tmp_path / "x.tar"), on_error="skip", workers=0)) == ["z"]
+
+
+def test_a_compressed_sample_of_many_gigabytes_is_not_unpacked_to_its_end(tmp_path):
+    size = 100 << 20
+    zeros = gzipped(bytes(size))
+    members = (gzipped(block(f"a.{n}", size=size)) + zeros for n in range(30))
+    path = save(tmp_path / "x.tar", b"".join(members) + gzipped(END))
+    with pytest.raises(ss.ShardError, match="'a' unpacks to far more.*sample_bytes"):
+        run(ss.shards(path, limits=ss.Limits(sample_bytes=1000)), on_error="skip")

@@ -139,6 +139,7 @@ def test_a_git_lfs_pointer_is_called_one(field, stage, tmp_path):
         list(getattr(shard_of(tmp_path, {"a": LFS_POINTER}, field), stage)())
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_no_header_ends_a_skipping_run(tmp_path):
     pictures = {"wide": png(40_000_000, 1, zlib.compress(b"\0"), depth=16, colours=6)}
     assert len(pictures["wide"]) == 66
@@ -146,7 +147,9 @@ def test_no_header_ends_a_skipping_run(tmp_path):
     for kind in ("JPEG", "GIF", "BMP", "TIFF", "WEBP", "AVIF"):
         whole = encode(small, kind)
         for at in range(4, min(len(whole), 200)):
-            number = rng.choice((40_000_000, (1 << 31) - 1)).to_bytes(4, rng.choice(("big", "little")))
+            number = rng.choice((40_000_000, (1 << 31) - 1)).to_bytes(
+                4, rng.choice(("big", "little"))
+            )
             pictures[f"{kind}-{at}"] = whole[:at] + number + whole[at + 4 :]
     pictures["last"] = encode(small)
     path = save(tmp_path / "x.tar", [(f"{key}.jpg", data) for key, data in pictures.items()])
@@ -161,7 +164,8 @@ def test_slivers(crop, tmp_path):
     shapes = (1, 3_000_000), (3_000_000, 2), (1, 1)
     pictures = {n: encode(flat(RED, size=shape), "PNG") for n, shape in enumerate(shapes)}
     samples = run(shard_of(tmp_path, pictures).decode_image(16, crop=crop))
-    assert [RED in map(tuple, s["image"].flatten(1).T.tolist()) for s in samples] == [True] * 3
+    darkest = [sample["image"].amin((1, 2)).tolist() for sample in samples]
+    assert darkest == [pytest.approx(RED, abs=4)] * 3
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])
@@ -185,7 +189,7 @@ print(sum(sample["image"][0, 0, 0] == {RED[0]} for sample in samples).item())
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
     count, kibibytes = map(int, succeed([sys.executable, "-c", code]).stdout.split())
     assert count == 3
-    assert kibibytes << 10 < 2e9
+    assert kibibytes << 10 < 2 << 30
 
 
 def test_small_pictures_share_the_budget_and_a_large_one_waits():

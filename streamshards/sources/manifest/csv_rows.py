@@ -45,7 +45,7 @@ def table_rows(file: IO[str], path: str) -> Iterator[tuple[dict[str, str] | BadD
             counts = f"the row has {len(cells)} cells and the header {len(_trimmed(names))}"
             yield BadData(f"{counts}; a cell that holds {separator!r} needs quotes"), line
         else:
-            row = enumerate(zip(names, cells), 1)
+            row = enumerate(zip(names, map(str.strip, cells)), 1)
             yield {name or f"column {n}": cell for n, (name, cell) in row if name or cell}, line
 
 

@@ -54,7 +54,9 @@ class DeferFiles(Transform):
     def _column(self, row: dict[str, Any], column: str, item: Item) -> Any:
         paths = _listed(row.get(column))
         if not all(isinstance(path, str) and path for path in paths):
-            raise BadData(f"the row has no path or list of paths in {column!r}")
+            columns = [name for name in row if not name.startswith("__")][:20]
+            others = "" if column in row else f"; its columns are {columns}"
+            raise BadData(f"the row has no path or list of paths in {column!r}{others}")
         contents = [self._read(path, item) for path in paths]
         return contents if isinstance(row[column], list) else contents[0]
 

@@ -111,10 +111,7 @@ class _Snapshot:
                 if column not in row and (found := find_field(row, column)):
                     row[column] = row.pop(found)
             if self._key is not None:
-                if not isinstance(row.get(self._key), str | int):
-                    what = f"text or whole number in {self._key!r}, its key"
-                    raise BadData(f"the row has no {what}; its columns are {list(row)[:20]}")
-                item.key = str(row[self._key])
+                item.key = _key_of(row, self._key)
         except BadData as error:
             return item.fail(bad_sample(item.url, item.key, "read", f"line {line}: {error}"))
         item.value = {**row, "__key__": item.key, "__url__": item.url}
@@ -123,6 +120,16 @@ class _Snapshot:
 
     def fingerprint(self) -> str:
         return f"{stable_hash(len(self), *self.rows.digests):016x}"
+
+
+def _key_of(row: dict[str, Any], column: str) -> str:
+    key = row.get(column)
+    if isinstance(key, float) and key.is_integer() and abs(key) < 2**53:
+        key = int(key)  # pandas writes 7.0 in a column that has gaps
+    if not isinstance(key, str | int):
+        found = f"it has {str(key)[:40]}" if column in row else f"its columns are {list(row)[:20]}"
+        raise BadData(f"the row has no text or whole number in {column!r}, its key; {found}")
+    return str(key)
 
 
 class _ManifestNode(Node):

@@ -7,6 +7,7 @@ sample is left open.
 
 from collections.abc import Iterator
 
+from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import Need
 from ..parts.seeking import Cursor, Entry, Wanted
@@ -16,6 +17,8 @@ from .links import Links
 from .names import split_name
 from .reader import TarReader
 from .waiting import WaitingRoom, sizes_of
+
+_MOST_TO_UNPACK_IN_VAIN = 256 << 20
 
 
 class Pairing:
@@ -43,6 +46,7 @@ class Pairing:
         self._links, self._limits = links, limits
         self._waiting = WaitingRoom(limits.waiting_bytes, url)
         self._largest: dict[str, int] = {}  # member, of each sample that is near its limit
+        self._passed_over: dict[str, int] = {}  # bytes, of each compressed sample that is past it
         self.closed_keys: set[str] = set()
         self.metadata: dict[str, list[str]] = {}
 
@@ -103,6 +107,8 @@ class Pairing:
                 entry.met |= meets[field]
             sample = entry.sample
             if sample is None or entry.problem:
+                if key in self._passed_over:
+                    self._pass_over(key, payload)
                 continue
             if problem and self._links and isinstance(problem, Link):
                 found = self._links.follow(problem, offset)
@@ -149,7 +155,16 @@ class Pairing:
             entry.problem = self._limits.refusal("sample_bytes", what)
             entry.sample.clear()
             entry.size = 0
+            if self._tar.compressed:
+                self._passed_over[entry.key] = 0
         return not entry.problem
+
+    def _pass_over(self, key: str, payload: bytes | None) -> None:
+        """Compressed data cannot be leapt over, so a small file could keep a reader for minutes."""
+        self._passed_over[key] += self._tar.size if payload is None else len(payload)
+        if self._passed_over[key] > _MOST_TO_UNPACK_IN_VAIN:
+            what = f"the sample {key!r} unpacks to far more bytes"
+            raise BadData(self._limits.refusal("sample_bytes", what))
 
     def _unmet(self, entry: Entry) -> str | None:
         """Only needs stated by hand are judged here; a stage words its own complaint."""

@@ -1,11 +1,13 @@
 """Bounds the pixels that the threads of a process decode at once."""
 
 import contextlib
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
 
 _PIXELS = 1 << 28  # 1 GiB. A larger picture is decoded alone.
+_WORTH_A_TRIM = 1 << 26
 
 
 class _Budget:
@@ -26,9 +28,17 @@ class _Budget:
         try:
             yield
         finally:
+            if pixels >= _WORTH_A_TRIM:
+                _give_back_memory()
             with self._freed:
                 self._in_use -= pixels
                 self._freed.notify()
+
+
+def _give_back_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, so each worker would keep its peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 room_for = _Budget().room_for
