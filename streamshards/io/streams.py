@@ -3,11 +3,12 @@
 import logging
 import os
 import stat
+import time
 import zlib
 from typing import Protocol
 
 from ..core.concurrency import Background, CancelScope
-from ..core.errors import BadData
+from ..core.errors import BadData, MalformedData
 from ..core.masking import mask, printable
 from .connection import Connect, Head, Interrupted
 
@@ -36,7 +37,10 @@ class LocalStream:
 
     def skip(self, count: int) -> None:
         if self._file.seek(count, os.SEEK_CUR) > self._size:
-            raise BadData(f"the shard is cut short: it ends at byte {self._size:,}, in a member")
+            self.close()
+            raise MalformedData(
+                f"the shard is cut short: it ends at byte {self._size:,}, in a member"
+            )
 
 
 class RemoteStream:
@@ -93,7 +97,7 @@ class RemoteStream:
             tries = f" ({self._failures} tries; see retries=)" if self._retries else ""
             raise BadData(f"{failure}{tries}") from None
         backoff = min(_FIRST_BACKOFF * 2 ** min(self._failures - 1, 10), _LONGEST_BACKOFF)
-        wait = max(backoff, min(failure.wait, _LONGEST_RETRY_AFTER))
+        wait = max(backoff, min(failure.not_before - time.monotonic(), _LONGEST_RETRY_AFTER))
         reason = printable(mask(f"{self._url}: {failure}", self._url))
         log.info("%s; going on from byte %d in %.1f s", reason, self._reached, wait)
         self._scope.sleep(wait)
