@@ -21,9 +21,10 @@ def names(tmp_path, monkeypatch):
 
 def test_the_denoiser_learns_and_the_packed_loss_is_that_of_the_samples_alone(names):
     assert sum(names["losses"][-9:]) < 0.5 * sum(names["losses"][:9])
-    for batch in run(names["rows"]):
+    batches = run(names["rows"])
+    assert batches[0]["segment_ids"].max() > 2
+    for batch in batches:
         alone = [torch.tensor([list(text.encode())]) for row in batch["text"] for text in row]
         total = sum(names["model"](ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
         expected = total / sum(ids.numel() - 1 for ids in alone)
-        assert len(alone) > len(batch["text"])
         assert names["packed_loss"](batch).item() == pytest.approx(expected.item(), abs=2e-6)

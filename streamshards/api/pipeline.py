@@ -31,7 +31,7 @@ from ..transforms.cache.sample_cache import Cache
 from ..transforms.fields import Keep, Rename, ToTuple
 from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
-from ..transforms.image.geometry import Size, check_size
+from ..transforms.image.geometry import Size, check_buckets, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.padding import paddings
@@ -213,6 +213,7 @@ class Pipeline:
         self,
         size: Size | None = None,
         *,
+        buckets: Sequence[tuple[int, int]] | None = None,
         field: str | None = None,
         crop: str = "center",
         fast: bool = False,
@@ -228,11 +229,13 @@ class Pipeline:
 
         `crop` is "center", "random" (with `scale`, `ratio` and `flip`), "pad" or "fit". `fast`
         decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
+        `buckets`, in its place too, are sizes of which each picture gets the nearest in aspect.
         A truncated picture is a bad sample, and so is a sample with two and no `field`.
         """
         settings: dict[str, Any] = {
             "size": None if size is None else check_size(size),
             "field": _field(field),
+            "buckets": check_buckets(buckets),
             "crop": crop,
             "fast": bool(fast),
             "transform": transform,

@@ -4,10 +4,17 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+
+class Pair(NamedTuple):
+    """A size or a place in pixels. Unlike other tuples, a batch of them is a tensor."""
+
+    rows: int
+    columns: int
 
 
 def is_tensordict(value: Any) -> bool:

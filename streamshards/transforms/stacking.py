@@ -14,7 +14,7 @@ from ..core.item import Item
 from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .blocks import is_row, stack_rows, tensor_of
-from .containers import as_tensor, is_array, is_tensordict
+from .containers import Pair, as_tensor, is_array, is_tensordict
 from .packed_rows import sequence_bounds
 from .padding import Padding, padded
 from .text.tokenize import Tokenize
@@ -148,6 +148,8 @@ def _stack(column: Sequence[Any], what: str) -> Any:
                 "the field in batch(pad=[...]), or pass collate="
             )
         return torch.stack([as_tensor(each) if is_array(each) else each for each in column])
+    if all(type(value) is Pair for value in column):
+        return torch.from_numpy(np.array(column))
     if all(isinstance(value, _NUMBERS) for value in column):
         numbers = np.array(column)
         # Whole numbers beyond int64 would come out rounded.

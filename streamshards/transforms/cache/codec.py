@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...core.errors import ConfigError
+from ..containers import Pair
 
 _LENGTH = struct.Struct("<Q")
 
@@ -35,6 +36,8 @@ def encode(value: Any) -> bytes:
             return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
         if isinstance(value, dict):
             return ["dict", [[outline(name), outline(inner)] for name, inner in value.items()]]
+        if isinstance(value, Pair):
+            return ["pair", value]
         if isinstance(value, list | tuple):
             return [
                 "list" if isinstance(value, list) else "tuple",
@@ -73,6 +76,8 @@ def decode(data: memoryview) -> Any:
             raw = take(math.prod(shape[0]) * np.dtype(detail).itemsize)
             array = raw.copy().view(detail).reshape(shape[0])
             return array if kind == "array" else array[()]
+        if kind == "pair":
+            return Pair(*detail)
         if kind == "dict":
             return {build(name): build(inner) for name, inner in detail}
         return (list if kind == "list" else tuple)(map(build, detail))

@@ -1,7 +1,7 @@
 """Sizes of about one area and of many shapes, and the choice of one for a picture."""
 
+import functools
 import math
-from collections.abc import Sequence
 
 from ...core.errors import ConfigError, check_int, check_positive
 
@@ -26,7 +26,8 @@ def aspect_buckets(area: int, step: int = 64, max_ratio: float = 4) -> list[tupl
     return sorted(found, key=lambda size: size[0] / size[1])
 
 
-def nearest_bucket(buckets: Sequence[tuple[int, int]], height: int, width: int) -> int:
+@functools.lru_cache(4096)
+def nearest_bucket(buckets: tuple[tuple[int, int], ...], height: int, width: int) -> int:
     """The one that crops least. Of several of one shape, the largest that is no enlargement."""
 
     def misfit(index: int) -> tuple[float, bool, int]:

@@ -20,7 +20,7 @@ from ..blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
 from .budget import room_for
 from .formats import format_of
-from .geometry import UPRIGHT, Framing, Size
+from .geometry import BUCKET_FIELDS, UPRIGHT, Framing, Size
 from .jpeg_chunks import JpegPlan, decode_all, plan_for, usual_plan_for
 
 # Its bytes, its plan if it is a JPEG, its seed, its item, and where in the sample it goes.
@@ -53,6 +53,7 @@ class DecodeImage(Transform):
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     flip: float = 0.0
+    buckets: tuple[tuple[int, int], ...] = ()
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
 
     def __post_init__(self) -> None:
@@ -61,20 +62,24 @@ class DecodeImage(Transform):
             check_callable("transform", self.transform)
             if self.size is not None:
                 raise ConfigError("decode_image takes a size or a transform, not both")
-        if self.size is None and (self.crop != "center" or self.fast):
+        if self.buckets and (self.size or self.transform or self.crop in ("pad", "fit")):
+            raise ConfigError('buckets= takes no size or transform, and crop="center" or "random"')
+        if self.size is None and not self.buckets and (self.crop != "center" or self.fast):
             raise ConfigError("crop= and fast= need a size")
         for name, span in (("scale", self.scale), ("ratio", self.ratio)):
             if not isinstance(span, tuple) or len(span) != 2 or not 0 < span[0] <= span[1]:
                 raise ConfigError(f"{name} must be (low, high) with 0 < low <= high, not {span!r}")
         if not isinstance(self.flip, int | float) or not 0 <= self.flip <= 1:
             raise ConfigError(f"flip must be a probability, not {self.flip!r}")
-        options = self.scale, self.ratio, self.flip
-        if self.crop != "random" and options != (DecodeImage.scale, DecodeImage.ratio, 0):
+        zooms = (self.scale, self.ratio) != (DecodeImage.scale, DecodeImage.ratio)
+        if self.buckets and zooms:
+            raise ConfigError("a picture just covers its bucket, so scale= and ratio= do not apply")
+        if self.crop != "random" and (zooms or (self.flip and not self.buckets)):
             raise ConfigError('scale=, ratio= and flip= belong to crop="random"')
 
     @property
     def is_random(self) -> bool:
-        return self.crop == "random"
+        return self.crop == "random" or bool(self.flip)
 
     @property
     def runs_user_code(self) -> bool:
@@ -84,15 +89,16 @@ class DecodeImage(Transform):
         return (Need(spellings(self.field) if self.field else IMAGE_FIELDS),)
 
     def makes(self) -> tuple[str, ...]:
-        return ("image",)
+        return ("image", *BUCKET_FIELDS) if self.buckets else ("image",)
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.size, self.crop, self.scale, self.ratio, self.flip)
+        return Framing(self.size, self.crop, self.scale, self.ratio, self.flip, self.buckets)
 
     def run(self, items: Chunk, context: StageContext) -> None:
         # Pictures that keep their size may be large, so they are not all decoded at once.
-        for some in [items] if self.size or self.target else ([item] for item in items):
+        bounded = self.size or self.buckets or self.target
+        for some in [items] if bounded else ([item] for item in items):
             if context.seed_globals and self.transform:
                 seed_globals(context.seed(some[0]))
             self._decode_items(some, context)
@@ -108,6 +114,8 @@ class DecodeImage(Transform):
                 holder = item.value
                 slots: list[Any] = [("image", content, seed)]
                 if isinstance(content, list):
+                    if self.buckets:
+                        raise BadData("buckets= takes one image in a sample, and this has a list")
                     holder = item.value["image"] = list(content)
                     slots = [(n, each, seed + n * is_random) for n, each in enumerate(content)]
                 for slot, data, seed in slots:
@@ -115,6 +123,8 @@ class DecodeImage(Transform):
                     if header := jpeg.read_header(data, self.exif):
                         pillow.check_pixels(header.height, header.width, limits)
                         plan = planner(header, framing, fast, seed)
+                        if self.buckets:
+                            holder.update(framing.conditioning(*header[:3], seed))
                     # A transform gets the pictures of a list in their order.
                     kind = slot if self.transform else plan and plan.upright_shape
                     groups[kind].append((data, plan, seed, item, holder, slot))
@@ -129,7 +139,8 @@ class DecodeImage(Transform):
         for (data, _, seed, item, holder, slot), image in zip(pictures, images):
             try:
                 if type(image) is not tuple or type(holder) is list or not context.wants_rows:
-                    image = self.finished(image, data, seed, context)
+                    image = self._with_pillow(data, seed, holder) if image is None else image
+                    image = self.finished(image, context)
                 holder[slot] = image
             except Exception as error:
                 self.blame(item, error, context)
@@ -150,10 +161,10 @@ class DecodeImage(Transform):
             images[index] = failure
         return images
 
-    def finished(self, image: Any, data: bytes, seed: int, context: StageContext) -> Any:
+    def finished(self, image: Any, context: StageContext) -> Any:
         if isinstance(image, Exception):
             raise image
-        image = self._with_pillow(data, seed) if image is None else tensor_of(image)
+        image = tensor_of(image)
         if self.transform:
             return self.transform(Image.merge("RGB", list(map(Image.fromarray, image.numpy()))))
         return self._framed(image)
@@ -175,13 +186,15 @@ class DecodeImage(Transform):
             )
         return found[0]
 
-    def _with_pillow(self, data: bytes, seed: int) -> torch.Tensor:
+    def _with_pillow(self, data: bytes, seed: int, holder: Any) -> torch.Tensor:
         image = pillow.open_header(data)
         pillow.check_pixels(image.height, image.width, self.limits)
         with room_for(image.height * image.width):
             image = pillow.load(image, data)
             shape = image.height, image.width
             turn = pillow.turn_of(image) if self.exif else UPRIGHT
+            if self.buckets:
+                holder.update(self.framing.conditioning(*shape, turn, seed))
             cut, turn = self.framing.plan(*shape, turn, seed)
             bands = pillow.rgbx_bands(image, self.exif or bool(self.background), self.background)
             planes = resize.planes_of(bands, shape, cut)

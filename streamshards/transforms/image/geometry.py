@@ -5,9 +5,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ...core.errors import ConfigError, check_int
 from ...core.seeds import uniform
+from ..containers import Pair
+from .buckets import nearest_bucket
 
 Size: TypeAlias = int | tuple[int, int]
 Span: TypeAlias = tuple[int, int]  # start and length
+BUCKET_FIELDS = ("bucket", "original_size", "crop_top_left")
 _CROP_TRIES = 10
 
 
@@ -23,6 +26,11 @@ class Axis(NamedTuple):
         return Axis(
             (length - start - size, size), self.resized, (self.resized - first - kept, kept)
         )
+
+    def slid(self, share: float) -> "Axis":
+        """With its window that share of the way along."""
+        kept = self.window[1]
+        return self._replace(window=(int(share * (self.resized - kept + 1)), kept))
 
 
 class CropPlan(NamedTuple):
@@ -62,17 +70,20 @@ class Framing(NamedTuple):
     scale: tuple[float, float]
     ratio: tuple[float, float]
     flip: float
+    buckets: tuple[tuple[int, int], ...] = ()
 
     def plan(
         self, height: int, width: int, turn: Orientation, seed: int
     ) -> tuple[CropPlan | None, Orientation]:
         """The cut of the stored picture, and how to turn the result."""
-        if self.size is None:
+        if self.size is None and not self.buckets:
             return None, turn
         if turn.transpose:
             height, width = width, height
-        out = as_pair(self.size)
-        if self.crop == "center":
+        out = as_pair(self.size or 0)
+        if self.buckets:
+            _, cut = self._in_bucket(height, width, seed)
+        elif self.crop == "center":
             cut = center(height, width, out)
         elif self.crop == "random":
             cut = random_region(height, width, out, self.scale, self.ratio, seed)
@@ -80,9 +91,28 @@ class Framing(NamedTuple):
             cut = inside(height, width, out, enlarge=self.crop == "pad")
         if turn != UPRIGHT:
             cut = as_stored(cut, height, width, turn)
-        if self.flip and uniform(seed, 0) < self.flip:
+        if self._flips(seed):
             turn = turn._replace(flip_columns=not turn.flip_columns)
         return cut, turn
+
+    def conditioning(self, height: int, width: int, turn: Orientation, seed: int) -> dict[str, Any]:
+        """The fields that tell a diffusion model how the picture came into its bucket."""
+        if turn.transpose:
+            height, width = width, height
+        bucket, (rows, columns) = self._in_bucket(height, width, seed)
+        columns = columns.mirrored(width) if self._flips(seed) else columns
+        values = bucket, Pair(height, width), Pair(rows.window[0], columns.window[0])
+        return dict(zip(BUCKET_FIELDS, values))
+
+    def _in_bucket(self, height: int, width: int, seed: int) -> tuple[int, CropPlan]:
+        bucket = nearest_bucket(self.buckets, height, width)
+        cut = center(height, width, self.buckets[bucket])
+        if self.crop == "random":
+            cut = CropPlan(cut.rows.slid(uniform(seed, 100)), cut.columns.slid(uniform(seed, 101)))
+        return bucket, cut
+
+    def _flips(self, seed: int) -> bool:
+        return bool(self.flip) and uniform(seed, 0) < self.flip
 
 
 def check_size(size: Any) -> Size:
@@ -91,6 +121,17 @@ def check_size(size: Any) -> Size:
     if len(size) != 2:
         raise ConfigError(f"size must be n or (height, width), not {size!r}")
     return check_int("the height", size[0]), check_int("the width", size[1])
+
+
+def check_buckets(buckets: Any) -> tuple[tuple[int, int], ...]:
+    if buckets is None:
+        return ()
+    sizes = buckets.tolist() if hasattr(buckets, "tolist") else buckets
+    if not isinstance(sizes, list | tuple) or {type(size) for size in sizes} - {list, tuple}:
+        raise ConfigError(f"buckets must be a list of (height, width), not {buckets!r}")
+    if not sizes:
+        raise ConfigError("buckets is empty; ss.aspect_buckets(1024 * 1024) makes a list")
+    return tuple(as_pair(check_size(size)) for size in sizes)
 
 
 def as_pair(size: Size) -> tuple[int, int]:

@@ -52,8 +52,8 @@ class DecodeImageOnDevice(DecodeImage):
             images.update(zip(rest, super().decode_jpegs(payloads_left, plans_left, context)))
         return [images[n] for n in range(len(payloads))]
 
-    def finished(self, image: Any, data: bytes, seed: int, context: StageContext) -> Any:
-        image, device = super().finished(image, data, seed, context), context.devices[self.device]
+    def finished(self, image: Any, context: StageContext) -> Any:
+        image, device = super().finished(image, context), context.devices[self.device]
         try:
             return move(image, device)
         except torch.OutOfMemoryError:
