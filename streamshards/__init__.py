@@ -2,9 +2,10 @@
 
 from . import testing
 from .api.loader import Loader, gather_states
+from .api.lookup import lookup
 from .api.pipeline import Pipeline
 from .api.registry import recipe, register
-from .api.starters import list_shards, manifest, mix, samples, shards, source
+from .api.starters import list_shards, manifest, mix, parquet, samples, shards, source
 from .api.writer import write
 from .core.errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
 from .core.limits import Limits
@@ -34,8 +35,10 @@ __all__ = [
     "caption",
     "gather_states",
     "list_shards",
+    "lookup",
     "manifest",
     "mix",
+    "parquet",
     "recipe",
     "register",
     "samples",

@@ -37,7 +37,10 @@ from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.padding import paddings
 from ..transforms.tables.join import join_of
 from ..transforms.text.alt_text import AltText
-from ..transforms.text.tokenize import Tokenize
+from ..transforms.text.tokenize import Tokenize, token_fields
+from ..transforms.text.choose import Choose, caption_weights
+from ..transforms.by_extension import Decode
+from ..operators.subset import subset_of
 from ..transforms.text.tokenizers import encoder_for
 from ..transforms.to_device import To, device_name
 from ..transforms.video import DecodeVideo
@@ -192,6 +195,13 @@ class Pipeline:
         """Keeps the items for which `fn` is true."""
         return self._then(Filter(fn))
 
+    def subset(self, ids: Any, *, field: str = "__key__", exclude: bool = False) -> "Pipeline":
+        """Keeps, or excludes, the samples whose `field` is among the `ids`.
+
+        `ids` is a collection, or a .npy, text or Parquet file. `field` may be a key of the JSON.
+        """
+        return self._then(subset_of(ids, field, bool(exclude), self._recipe.limits))
+
     def rename(self, /, **names: str) -> "Pipeline":
         """`rename(image="jpg;png")` moves the first of those fields to `image`."""
         check_names("rename", list(names.values()))
@@ -214,7 +224,8 @@ class Pipeline:
         size: Size | None = None,
         *,
         buckets: Sequence[tuple[int, int]] | None = None,
-        field: str | None = None,
+        field: str | Sequence[str] | None = None,
+        out: str | Sequence[str] = (),
         crop: str = "center",
         fast: bool = False,
         transform: Callable[[Image.Image], Any] | None = None,
@@ -230,11 +241,13 @@ class Pipeline:
         `crop` is "center", "random" (with `scale`, `ratio` and `flip`), "pad" or "fit". `fast`
         decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
         `buckets`, in its place too, are sizes of which each picture gets the nearest in aspect.
-        A truncated picture is a bad sample, and so is a sample with two and no `field`.
+        A truncated picture is a bad sample, and so is a sample with two and no `field`. The
+        pictures of a list of fields get one crop and flip, and keep their names unless `out` is given.
         """
         settings: dict[str, Any] = {
             "size": None if size is None else check_size(size),
-            "field": _field(field),
+            "field": check_names("field", field) if isinstance(field, list | tuple) else _field(field),
+            "out": check_names("out", out),
             "buckets": check_buckets(buckets),
             "crop": crop,
             "fast": bool(fast),
@@ -250,12 +263,23 @@ class Pipeline:
             return self._then(DecodeImage(**settings))
         return self._then(DecodeImageOnDevice(**settings, device=device_name(device)))
 
-    def alt_text(self, *, field: str | None = None, missing: str = "error") -> "Pipeline":
+    def alt_text(self, *, field: str | None = None, missing: str = "error", out: str = "text") -> "Pipeline":
         """Sets `text` from the JSON's `texts`, else the .txt member, else `caption` or `text`.
 
         Null or empty gives "". A sample with none of them is bad, unless `missing="empty"`.
         """
-        return self._then(AltText(_field(field), missing, self._recipe.limits))
+        return self._then(AltText(_field(field), missing, self._recipe.limits, _out(out)))
+
+    def choose(self, weights: Mapping[str, float] | Sequence[str], *, out: str) -> "Pipeline":
+        """Sets `out` to one field's caption, drawn by the weights for each sample and epoch.
+
+        Absent, empty and flagged captions are not drawn. Those in a list share its weight.
+        """
+        return self._then(Choose(caption_weights(weights), _out(out), self._recipe.limits))
+
+    def decode(self) -> "Pipeline":
+        """Reads text, JSON, `cls` and arrays by their extensions, also under `.gz`. No pickle."""
+        return self._then(Decode(self._recipe.limits))
 
     def tokenize(
         self,
@@ -267,19 +291,20 @@ class Pipeline:
         pad: str = "length",
         pad_id: int | None = None,
         add_special_tokens: bool = False,
+        out: str | tuple[str, str] | None = None,
     ) -> "Pipeline":
         """Sets `input_ids` and `attention_mask`, of at most `length` tokens with the special ones.
 
         `tokenizer` is a name, "bytes", or a tokenizer, which is copied and never changed.
         `pad="longest"` pads for each batch. The mask comes from lengths, never from ids.
+        `out="t5"` sets `t5_input_ids` and `t5_attention_mask` instead.
         """
         check_names("field", field)
         encoder = encoder_for(tokenizer, check_int("length", length), add_special_tokens)
         if pad_id is None and (pad_id := encoder.pad_id) is None:
             raise ConfigError("the tokenizer has neither a pad nor an EOS token; pass pad_id=")
-        return self._then(
-            Tokenize(encoder, encoder.name, length, pad_id, field, side, pad, add_special_tokens)
-        )
+        settings = length, pad_id, field, side, pad, add_special_tokens, token_fields(out)
+        return self._then(Tokenize(encoder, encoder.name, *settings))
 
     def decode_arrays(self, *fields: str, entry: str | None = None) -> "Pipeline":
         """Turns .npy, .npz, safetensors and .pt bytes into tensors, under the same field.
@@ -397,6 +422,10 @@ class Pipeline:
         chosen = check_names("fields", fields)
         places = chosen or picture_places(self._recipe)
         return self._then(Normalize(*statistics(mean_or_preset, std), dtype, chosen, places))
+
+
+def _out(name: str) -> str:
+    return check_names("out", [name])[0]
 
 
 def _field(field: str | None) -> str | None:

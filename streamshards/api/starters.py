@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 
-from ..core.errors import ConfigError, check_choice, check_int, check_names, check_positive
+from ..core.errors import ConfigError, check_choice, check_int, check_names, check_positive, import_extra
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import Need
 from ..core.recipe import Recipe
 from ..core.source import Source
-from ..core.urls import ShardUrl
+from ..core.urls import ShardUrl, is_table_name
 from ..io.atomic import local_output
-from ..io.listing import Spec, list_shards
+from ..io.listing import Spec, list_data, list_shards, list_tables
 from ..io.opening import Transport
 from ..io.shard_cache import ShardCache
 from ..operators.mix import Mix, part_names, part_weights
 from ..sources.iterable import Iterated
 from ..sources.manifest.manifests import Manifest, find_manifests
 from ..sources.map_style import MapStyle
+from ..sources.parquet import ParquetFiles
 from ..sources.parts.counting import CountingSource
 from ..sources.parts.reading import Parts
 from ..sources.tar.counts import Counts, CountsSpec
@@ -30,7 +31,7 @@ from .dataset import Dataset
 from .loader import Loader
 from .pipeline import Pipeline
 
-__all__ = ["ShardUrl", "Spec", "list_shards", "manifest", "mix", "samples", "shards", "source"]
+__all__ = ["ShardUrl", "Spec", "list_data", "list_shards", "manifest", "mix", "parquet", "samples", "shards", "source"]
 
 
 def shards(
@@ -60,10 +61,47 @@ def shards(
     return Pipeline(Recipe(Parts(tars)))
 
 
+def parquet(
+    spec: Spec,
+    *,
+    columns: str | Sequence[str] | None = None,
+    key: str | None = None,
+    retries: int = Transport.retries,
+    timeout: float = Transport.timeout,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Pipeline:
+    """One sample for each row of Parquet files, local or remote, of which only `columns` are read.
+
+        ss.parquet("hf://datasets/name/data/", columns=["image", "text"]).decode_image(224)
+
+    `key` is the column of `__key__`: by default `__key__` if there is one, else the row's number.
+    """
+    import_extra("pyarrow.parquet", "parquet")
+    files = ParquetFiles(
+        urls=list_tables(spec, limits),
+        columns=None if columns is None else check_names("columns", columns or None),
+        key=None if key is None else check_names("key", [key])[0],
+        transport=Transport(check_int("retries", retries, 0), check_positive("timeout", timeout)),
+        limits=limits,
+    )
+    return Pipeline(Recipe(Parts(files)))
+
+
+def shards_or_tables(spec: Spec, **options: Any) -> Pipeline:
+    """For commands, which take either. `options` are those of `shards`."""
+    urls = list_data(spec, options.get("limits", DEFAULT_LIMITS))
+    if not is_table_name(urls[0]):
+        return shards(urls, **options)
+    shared = options.keys() & {"retries", "timeout", "limits"}
+    return parquet(urls, **{name: options[name] for name in shared})
+
+
 def shards_to_check(
     spec: Spec, *, split: str, require: Sequence[str], retries: int, timeout: float
 ) -> Pipeline:
-    """As `shards`, but all headers of a local file are read first, whatever that costs."""
+    """As `shards_or_tables`, but all headers of a local tar are read first, whatever it costs."""
+    if is_table_name((spec := list_data(spec))[0]):
+        return parquet(spec, retries=retries, timeout=timeout)
     tars = _tars(spec, split, require, None, retries, timeout, None, DEFAULT_LIMITS)
     return Pipeline(Recipe(Parts(dataclasses.replace(tars, thorough=True))))
 

@@ -13,6 +13,7 @@ from ..core.urls import is_shard_name
 from ..io.atomic import atomic_file, local_output, write_json
 from ..sources.tar.counts import SIZES_FILE
 from ..sources.tar.names import is_last_dot, split_name
+from ..transforms.encoding import members_of
 from .pipeline import Pipeline
 
 
@@ -26,8 +27,8 @@ def write(
 ) -> list[str]:
     """Writes `out/00000.tar`, ... and `out/sizes.json`, and returns the shards' paths.
 
-    Bytes are stored as they are; other values are encoded by their extension, as webdataset
-    does. The same samples give the same bytes, and a shard appears only when it is whole.
+    Bytes are stored as they are; other values, tensors too, are encoded by their extension.
+    The same samples give the same bytes, and a shard appears only when it is whole.
     A folder that holds shards is refused, and so is a key that would not be read back.
     A pipeline is written whole, whichever rank this is.
 
@@ -52,7 +53,7 @@ def write(
         ):
             size = 0
             for sample in itertools.chain([first], remaining):
-                size += tar.write(_encode(sample, keys, last_dot, path))
+                size += tar.write(encode_sample(sample, keys, last_dot, path))
                 if len(keys) >= shard_samples or size >= shard_bytes:
                     break
         sizes[path.name] = len(keys)
@@ -73,7 +74,7 @@ def _all_of(pipeline: Pipeline) -> Iterator[Any]:
         yield from loader
 
 
-def _encode(
+def encode_sample(
     sample: Mapping[str, Any], keys: set[str], last_dot: bool, path: Path
 ) -> dict[str, Any]:
     def refuse(reason: str) -> SampleError:
@@ -88,7 +89,7 @@ def _encode(
     if key.startswith("/") or ".." in key.split("/") or "\0" in key:
         raise refuse("a key must be a relative path with no '..'")
     try:
-        members = dict(_members(sample))
+        members = members_of(sample)
     except Exception as error:
         raise refuse(f"a field cannot be encoded: {describe(error)}") from error
     if not members or len({field.lower() for field in members}) < len(members):
@@ -101,14 +102,3 @@ def _encode(
     return {"__key__": key, **members}
 
 
-def _members(sample: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    from webdataset.writer import default_handlers, encode_based_on_extension1
-
-    for field, value in sample.items():
-        if field.startswith("__"):
-            continue
-        if field.lower().endswith("json") and not isinstance(value, bytes | str):
-            value = json.dumps(value)
-        if not isinstance(value, bytes | str):
-            value = encode_based_on_extension1(value, field, default_handlers)
-        yield field, value.encode() if isinstance(value, str) else value

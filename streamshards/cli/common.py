@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
-from ..api.starters import shards
+from ..api.starters import shards_or_tables
 from ..core.errors import BadData, ConfigError, Skip, describe
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import printable
@@ -46,7 +46,7 @@ def add_shards(parser: argparse.ArgumentParser, pairs: bool = True) -> None:
         "shards",
         nargs="+",
         metavar="SHARDS",
-        help="paths, folders, globs, brace ranges, URLs, pipe: commands, - for a tar on standard "
+        help="tars or Parquet files: paths, folders, globs, brace ranges, URLs, pipe: commands, - for a tar on standard "
         "input, or @FILE for a list of them, one a line (@- reads the list from standard input)",
     )
     group = parser.add_argument_group("reading")
@@ -91,11 +91,12 @@ def _listed(path: str) -> list[str]:
 
 
 def shard_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("split", "require", "retries", "timeout")}
+    names = "split", "require", "retries", "timeout"
+    return {name: getattr(options, name) for name in names if name in options}
 
 
 def open_shards(options: argparse.Namespace) -> Pipeline:
-    return shards(spec_of(options), **shard_options(options))
+    return shards_or_tables(spec_of(options), **shard_options(options))
 
 
 def lenient_loader(pipeline: Pipeline, workers: int | None = None) -> Loader:

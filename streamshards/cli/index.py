@@ -14,16 +14,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..api.starters import list_shards
+from ..api.starters import list_data
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData, ConfigError, Skip, broken_shard, describe
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
-from ..core.urls import local_path, name_parts
+from ..core.urls import is_table_name, local_path, name_parts
 from ..io.atomic import local_output, write_json
 from ..io.opening import Transport
 from ..sources.tar.counts import SIZES_FILE, read_object
 from ..sources.tar.names import is_last_dot, split_name
+from ..io.tables import open_table
+from ..sources.tar.offsets import runs_of
 from ..sources.tar.reader import TarReader
 from . import common
 
@@ -31,13 +33,16 @@ from . import common
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_shards(parser, pairs=False)
     parser.add_argument("--out", help="(default: sizes.json in the shards' common folder)")
+    parser.add_argument(
+        "--offsets", action="store_true", help="also note where each sample lies, for look-ups"
+    )
     parser.add_argument("--workers", type=common.positive, default=8, help="(default: 8)")
     common.add_output(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     out = local_output(options.out) if options.out else None
-    urls: list[str] = list(dict.fromkeys(list_shards(common.spec_of(options))))
+    urls: list[str] = list(dict.fromkeys(list_data(common.spec_of(options))))
     names, folder = _names(urls)
     out = out or (folder / SIZES_FILE if folder else None)
     if not out:
@@ -48,6 +53,11 @@ def run(options: argparse.Namespace) -> int:
     def count(url: str) -> int | Skip:
         scope.check()
         try:
+            if is_table_name(url):
+                with open_table(url, transport, scope) as table:
+                    return int(table.metadata.num_rows)
+            if options.offsets:
+                return runs_of(url, is_last_dot(options.split), transport, DEFAULT_LIMITS, scope)[1]
             with contextlib.closing(transport.open(url, 0, scope)) as stream:
                 members = TarReader(stream, DEFAULT_LIMITS)
                 parts = (split_name(name, is_last_dot(options.split)) for name, *_ in members)

@@ -17,6 +17,7 @@ from ..api.starters import shards_to_check
 from ..core.errors import Skip
 from ..core.members import IMAGE_FIELDS, fields_of
 from ..transforms.image import pillow
+from ..transforms.image.finding import unnamed_images
 from ..transforms.text.alt_text import AltText
 from . import common
 
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _describe(sample: dict[str, Any]) -> dict[str, Any]:
     formats, widths, heights = [], [], []
-    for field in fields_of(sample, IMAGE_FIELDS):
+    for field in fields_of(sample, IMAGE_FIELDS) or unnamed_images(sample):
         formats.append("unreadable")
         with contextlib.suppress(Exception):
             image = pillow.open_header(sample[field])

@@ -9,7 +9,7 @@ It exits with 1 if there is a fault.
 
 import argparse
 
-from ..api.starters import list_shards, shards_to_check
+from ..api.starters import list_data, shards_to_check
 from ..core.errors import Skip
 from . import common
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    urls = list_shards(common.spec_of(options))
+    urls = list_data(common.spec_of(options))
     pipeline = shards_to_check(urls, **common.shard_options(options))
     if not options.no_image:
         pipeline = pipeline.decode_image(16, crop="fit")

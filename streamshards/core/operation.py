@@ -50,6 +50,11 @@ class Operation:
         return ()
 
     @property
+    def decodes(self) -> bool:
+        """Whether it is slow, and touches only the picture or the video."""
+        return False
+
+    @property
     def target(self) -> str | None:
         """The device on which it leaves its results."""
         return None
@@ -66,6 +71,14 @@ class Operation:
             if field.repr and (value := getattr(self, field.name)) != field.default
         ]
         return f"{self.name}({', '.join(shown)})"
+
+
+def before_decoding(stages: list[Operation], stage: Operation, field: str) -> list[Operation]:
+    """Adds a stage that drops samples by `field`, ahead of the decoding that would be in vain."""
+    at = len(stages)
+    while at and stages[at - 1].decodes and field not in (stages[at - 1].makes() or ()):
+        at -= 1
+    return [*stages[:at], stage, *stages[at:]]
 
 
 def _show(value: Any) -> str:

@@ -128,8 +128,8 @@ class _OverwriteCheck(Transform):
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         if isinstance(value, dict) and self.field in value:
             warnings.warn(
-                f"a second {self.stage}() overwrites {self.field!r}; to keep both results, put "
-                f"rename(first={self.field!r}) between the two",
+                f"a second {self.stage}() overwrites {self.field!r}; to keep both results, give "
+                f"one out=, or put rename(first={self.field!r}) between the two",
                 stacklevel=1,
             )
         return value

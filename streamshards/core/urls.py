@@ -11,7 +11,8 @@ SUFFIXES = (
     *(".tar", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar.zstd"),
     *(".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
 )
-_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, SUFFIXES))})$", re.IGNORECASE)
+TABLE_SUFFIXES = (".parquet", ".parq", ".pq")
+_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, (*SUFFIXES, *TABLE_SUFFIXES)))})$", re.IGNORECASE)
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -54,6 +55,11 @@ def as_path(path: str) -> str:
 
 def is_shard_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
+
+
+def is_table_name(name: str) -> bool:
+    is_signed = name.lower().startswith(("http://", "https://"))
+    return (name.partition("?")[0] if is_signed else name).lower().endswith(TABLE_SUFFIXES)
 
 
 def name_parts(url: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import BadData, is_local_fault
 from ..core.limits import Limits
+from ..core.members import ARRAY_FIELDS
 from .connection import BLOCK
 from .streams import Stream
 
@@ -39,6 +40,17 @@ def decompress(start: bytes, rest: Stream, limits: Limits) -> Stream | None:
         if start.startswith(magic):
             return _Decompressed(opener(io.BufferedReader(_Rejoined(start, rest), BLOCK)), limits)
     return None
+
+
+def gunzip(data: bytes, kind: str, limits: Limits) -> bytes:
+    """A member whose name has `.gz` after the extension `kind`."""
+    limit = "member_bytes" if kind in ARRAY_FIELDS else "text_bytes"
+    unpacked, content = gzip.GzipFile(fileobj=io.BytesIO(data)), bytearray()
+    while block := unpacked.read(1 << 16):
+        content += block
+        if len(content) > getattr(limits, limit):
+            raise BadData(limits.refusal(limit, f"the {kind} member unpacks to more bytes"))
+    return bytes(content)
 
 
 class _Rejoined(io.RawIOBase):

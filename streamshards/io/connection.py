@@ -1,13 +1,15 @@
 """What every way of fetching a URL has in common."""
 
 import time
-from collections.abc import Callable, Generator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ..core.concurrency import CancelScope
 from ..core.errors import describe, is_local_fault
 
 BLOCK = 1 << 20
+CHANGED = "the shard changed while it was being read"
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified")
 
 
 class Head(NamedTuple):
@@ -17,6 +19,11 @@ class Head(NamedTuple):
     size: int | None = None
     version: str | None = None
     end_is_certain: bool = True
+
+
+def version_in(details: Mapping[str, Any]) -> str | None:
+    """From what a store of fsspec says of a file."""
+    return next((str(details[name]) for name in _VERSION_FIELDS if name in details), None)
 
 
 class Interrupted(Exception):

@@ -1,9 +1,8 @@
 """HTTP and HTTPS, from any offset where the server allows it."""
 
 import contextlib
-import email.utils
-import re
 import time
+from collections.abc import Generator
 
 import requests
 import urllib3
@@ -11,69 +10,58 @@ import urllib3
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData, describe
 from .connection import BLOCK, Connection, Head, Interrupted, failure_of
+from .http_answers import head_of, request_headers
+from .ranges import HttpRanges
+from .read_ahead import PIECE, read_ahead
 
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
-_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
-_QUOTA_PARAMETER = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})")
+# One connection is given up for several once the reader has waited this long for it, and for
+# most of its time.
+_PATIENCE_SECONDS = 0.1
 
 
 def connect_http(
     url: str, offset: int, timeout: float, scope: CancelScope, token: str | None = None
 ) -> Connection:
-    headers = {"Accept-Encoding": "identity"}
-    if token:
-        headers["Authorization"] = f"Bearer {token}"
-    if offset:
-        headers["Range"] = f"bytes={offset}-"
-    try:
-        with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+    headers = request_headers(token) | ({"Range": f"bytes={offset}-"} if offset else {})
+    with contextlib.closing(HttpRanges(url, timeout, token)) as ranges:
+        try:
+            with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
 
-            def hang_up() -> None:
-                with contextlib.suppress(ValueError, RuntimeError, OSError):
-                    response.raw.shutdown()
+                def hang_up() -> None:
+                    with contextlib.suppress(ValueError, RuntimeError, OSError):
+                        response.raw.shutdown()
 
-            head = _head(response, offset)
-            with scope.waking(hang_up):
-                yield head
-                while response.ok and (block := response.raw.read1(BLOCK, decode_content=False)):
-                    yield block
-    except (ValueError, requests.TooManyRedirects) as error:
-        raise BadData(describe(error)) from None
-    except (OSError, urllib3.exceptions.HTTPError) as error:
-        raise failure_of(error) from None
-
-
-def _head(response: requests.Response, offset: int) -> Head:
-    headers, status = response.headers, response.status_code
-    version = headers.get("ETag") or headers.get("Last-Modified")
-    span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-    size = int(span[2]) if span and span[2] != "*" else None
-    if status == 206 and span and span[1]:
-        return Head(int(span[1]), size, version)
-    if status == 416 and offset:
-        return Head(offset, size)
-    if status == 200:
-        length = headers.get("Content-Length", "")
-        size = int(length) if length.isdigit() else None
-        return Head(0, size, version, size is not None or response.raw.chunked)
-    reason = f"the server answered {status} {response.reason}"
-    if explanation := headers.get("X-Error-Message"):  # the Hub's, as for a gated dataset
-        reason += f": {explanation[:300]}"
-    if status in _PASSING:
-        asked = _seconds(headers.get("Retry-After", ""))
-        raise Interrupted(reason, max(asked, _until_renewed(headers.get("RateLimit", ""))))
-    raise BadData(reason)
+                head = head_of(response, offset)
+                ranges.learn(response, head)
+                with scope.waking(hang_up):
+                    yield head
+                    reached = yield from _while_it_keeps_up(response, head, ranges)
+        except (ValueError, requests.TooManyRedirects) as error:
+            raise BadData(describe(error)) from None
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            raise failure_of(error) from None
+        if reached is not None and head.size:
+            yield from read_ahead(ranges.fetch, reached, head.size, scope)
 
 
-def _until_renewed(rate_limit: str) -> float:
-    """In `"resolvers";r=0;t=55` no request remains for 55 seconds, which may be rounded down."""
-    quotas = (dict(_QUOTA_PARAMETER.findall(each)) for each in rate_limit.split(","))
-    return max((int(each.get("t", 0)) + 1 for each in quotas if each.get("r") == "0"), default=0)
-
-
-def _seconds(retry_after: str) -> float:
-    with contextlib.suppress(ValueError):
-        return float(retry_after)
-    with contextlib.suppress(ValueError):
-        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0.0
+def _while_it_keeps_up(
+    response: requests.Response, head: Head, ranges: HttpRanges
+) -> Generator[bytes, None, int | None]:
+    """Returns the offset from which several requests should go on, or None at the end."""
+    offers_ranges = response.status_code == 206 or response.headers.get("Accept-Ranges") == "bytes"
+    # Without a version, pieces of two different files could be joined unnoticed.
+    last = (head.size or 0) - 2 * PIECE if offers_ranges and head.version else 0
+    at, lag, before = head.start, 0.0, time.monotonic()
+    while response.ok:
+        asked = time.monotonic()
+        if not (block := response.raw.read1(BLOCK, decode_content=False)):
+            break
+        waited, worked = (now := time.monotonic()) - asked, asked - before
+        at, lag, before = at + len(block), max(0.0, lag + waited - worked), now
+        yield block
+        if lag > _PATIENCE_SECONDS and at < last:
+            with contextlib.suppress(BadData, Interrupted):
+                ranges.fetch(at, at + 1)
+                return at
+            last = 0  # it offers ranges and does not give them, or it allows only one connection
+    return None

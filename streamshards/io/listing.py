@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.masking import mask
-from ..core.urls import ShardUrl, as_path, is_shard_name, local_path, scheme_of
+from ..core.urls import ShardUrl, as_path, is_shard_name, is_table_name, local_path, scheme_of
 from . import stores
 from .braces import expand_braces
 
@@ -22,6 +22,19 @@ _TO_LOOK_UP = re.compile(r"[*?\[~]")
 _WILDCARD = re.compile(r"[*?\[]")
 
 
+class _Kind(NamedTuple):
+    is_name: Callable[[str], bool]
+    hint: str
+
+
+_TARS = _Kind(is_shard_name, "shards end in .tar, .tar.gz, ..., and ss.parquet reads Parquet")
+_TABLES = _Kind(is_table_name, "Parquet files end in .parquet")
+_EITHER = _Kind(
+    lambda name: is_shard_name(name) or is_table_name(name),
+    "shards end in .tar, .tar.gz, ... or .parquet",
+)
+
+
 def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl]:
     r"""The URLs that `ss.shards(spec)` reads, in order. Each is a `str` with a `name`.
 
@@ -31,6 +44,22 @@ def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl
         >>> list_shards("a-{08..10}.tar")
         ['a-08.tar', 'a-09.tar', 'a-10.tar']
     """
+    return _list(spec, limits, _TARS)
+
+
+def list_tables(spec: Spec, limits: Limits) -> list[ShardUrl]:
+    return _list(spec, limits, _TABLES)
+
+
+def list_data(spec: Spec, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl]:
+    """Tars or Parquet files. A folder that holds tars means only its tars."""
+    urls = _list(spec, limits, _EITHER)
+    if len(set(map(is_table_name, urls))) > 1:
+        raise ConfigError("the spec names both tars and Parquet files; give one kind at a time")
+    return urls
+
+
+def _list(spec: Spec, limits: Limits, kind: _Kind) -> list[ShardUrl]:
     if isinstance(spec, str | os.PathLike):
         spec = [spec]
     if not isinstance(spec, Iterable) or isinstance(spec, bytes | set | frozenset):
@@ -44,12 +73,12 @@ def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl
             continue
         places = list(expand(entry, limits))
         # A long brace range holds nothing to look up, and is checked at one go.
-        if all(map(is_shard_name, places)) and not _TO_LOOK_UP.search("\n".join(places)):
+        if all(map(kind.is_name, places)) and not _TO_LOOK_UP.search("\n".join(places)):
             for scheme in {scheme_of(place) for place in places} - {"", "file"}:
                 stores.serves(scheme)
             urls += map(ShardUrl, places)
         else:
-            urls += (url for place in places for url in _search(place))
+            urls += (url for place in places for url in _search(place, kind))
     if not urls:
         raise ConfigError("the spec names no shard")
     return urls
@@ -99,39 +128,41 @@ def walk(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
 
 
-def _search(place: str) -> list[ShardUrl]:
+def _search(place: str, kind: _Kind) -> list[ShardUrl]:
     if place.startswith("~"):
         place = os.path.expanduser(place)
     scheme = scheme_of(place)
     if scheme not in ("", "file") and not stores.serves(scheme):
         return [ShardUrl(place)]
     wild = _WILDCARD.search(place) is not None
-    if not wild and is_shard_name(place):
+    if not wild and kind.is_name(place):
         return [ShardUrl(place)]
     path = local_path(place)
     folder = ""
     if path is None:
-        found, folder = stores.search(place, wild)
+        found, folder = stores.search(place, wild, kind.is_name)
     elif os.path.isdir(path):
-        found, folder = list(filter(is_shard_name, walk(path))), path
+        found, folder = list(filter(kind.is_name, walk(path))), path
     elif wild and not os.path.lexists(path):
-        found = _glob(path)
+        found = _glob(path, kind)
     else:
         found = [place]
     if not found:
-        raise ConfigError(f"no shard found in {mask(place)!r}; shards end in .tar, .tar.gz, ...")
+        raise ConfigError(f"no shard found in {mask(place)!r}; {kind.hint}")
+    if kind is _EITHER and any(map(is_shard_name, found)):
+        found = [name for name in found if not is_table_name(name)]
     urls = [ShardUrl(url) for url in sorted(found, key=natural_order)]
     for url in urls if folder else ():
         url.folder = folder
     return urls
 
 
-def _glob(pattern: str) -> list[str]:
+def _glob(pattern: str, kind: _Kind) -> list[str]:
     matches = [as_path(match) for match in glob.glob(pattern, recursive=True)]
     found = {match for match in matches if not os.path.isdir(match)}
     # `data/*` also matches the sizes.json and the parquet files that lie beside shards.
     if pattern.endswith("*"):
-        found = set(filter(is_shard_name, found)) or found
+        found = set(filter(kind.is_name, found)) or found
     for folder in filter(os.path.isdir, matches):
-        found.update(filter(is_shard_name, walk(folder)))
+        found.update(filter(kind.is_name, walk(folder)))
     return list(found)

@@ -1,8 +1,10 @@
 """Object stores through fsspec, and other schemes through webdataset's `gopen`."""
 
+import contextlib
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import fsspec
@@ -10,15 +12,15 @@ import fsspec
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData, ConfigError, describe
 from ..core.masking import mask
-from ..core.urls import is_shard_name, scheme_of
-from .connection import BLOCK, Connection, Head, failure_of
+from ..core.urls import scheme_of
+from .connection import BLOCK, Connection, Head
+from .ranges import StoreRanges, store_faults
+from .read_ahead import PIECE, read_ahead
 
 _OWN = ("pipe", "stdin", "http", "https")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf"}
 # webdataset reaches these with curl, which needs no further package.
 _LEFT_TO_GOPEN = ("sftp", "scp", "ftps", "ais", "htgs")
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified")
-_REQUEST_BYTES = 4 * BLOCK
 
 
 def serves(scheme: str) -> bool:
@@ -29,7 +31,7 @@ def serves(scheme: str) -> bool:
     return True
 
 
-def search(url: str, wild: bool) -> tuple[list[str], str]:
+def search(url: str, wild: bool, is_wanted: Callable[[str], bool]) -> tuple[list[str], str]:
     """The shards that a glob or a folder holds, and the folder if it was one."""
     prefix = f"{scheme_of(url)}://"
     try:
@@ -41,7 +43,7 @@ def search(url: str, wild: bool) -> tuple[list[str], str]:
     except Exception as error:
         raise ConfigError(f"cannot list {mask(url)}: {mask(describe(error), url)}") from None
     if not wild or url.endswith("*"):
-        names = filter(is_shard_name, names)
+        names = filter(is_wanted, names)
     # What stands between the scheme and the store's own path: a host, a user.
     bare = path.rstrip("/")
     if url.rstrip("/").endswith(bare):
@@ -51,36 +53,22 @@ def search(url: str, wild: bool) -> tuple[list[str], str]:
 
 
 def connect_store(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
-    try:
-        store, path = fsspec.core.url_to_fs(url)
-        store.invalidate_cache(path)
-        details = store.info(path)
-        version = next((str(details[name]) for name in _VERSION_FIELDS if name in details), None)
-        with store.open(path, "rb", cache_type="none") as file:
-            file.seek(offset)
-            yield Head(offset, details.get("size"), version)
-            while block := file.read(_REQUEST_BYTES):
-                yield block
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise BadData(describe(error)) from None
-    except Exception as error:
-        raise failure_of(error) from None
+    with contextlib.closing(StoreRanges(url)) as ranges:
+        yield (head := ranges.head()._replace(start=offset))
+        if ranges.is_concurrent and head.size is not None:
+            yield from read_ahead(ranges.fetch, offset, head.size, scope)
+            return
+        while block := ranges.fetch(offset, offset + PIECE):
+            offset += len(block)
+            yield block
 
 
 def connect_gopen(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
     handler = importlib.import_module("webdataset.gopen").gopen_schemes[scheme_of(url)]
-    try:
-        file = handler(url, "rb", BLOCK)
-        try:
-            yield Head()
-            while block := file.read(BLOCK):
-                yield block
-        finally:
-            file.close()
-    except (FileNotFoundError, PermissionError) as error:
-        raise BadData(describe(error)) from None
-    except Exception as error:
-        raise failure_of(error) from None
+    with store_faults(), contextlib.closing(handler(url, "rb", BLOCK)) as file:
+        yield Head()
+        while block := file.read(BLOCK):
+            yield block
 
 
 def _registered(scheme: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Protocol
 from ..core.concurrency import Background, CancelScope
 from ..core.errors import BadData, MalformedData
 from ..core.masking import mask, printable
-from .connection import Connect, Head, Interrupted
+from .connection import CHANGED, Connect, Head, Interrupted
 
 log = logging.getLogger("streamshards")
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0
@@ -41,6 +41,11 @@ class LocalStream:
             raise MalformedData(
                 f"the shard is cut short: it ends at byte {self._size:,}, in a member"
             )
+
+
+def pause_after(failure: Interrupted, failures: int) -> float:
+    backoff: float = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 10), _LONGEST_BACKOFF)
+    return max(backoff, min(failure.not_before - time.monotonic(), _LONGEST_RETRY_AFTER))
 
 
 class RemoteStream:
@@ -96,8 +101,7 @@ class RemoteStream:
         if self._failures > self._retries:
             tries = f" ({self._failures} tries; see retries=)" if self._retries else ""
             raise BadData(f"{failure}{tries}") from None
-        backoff = min(_FIRST_BACKOFF * 2 ** min(self._failures - 1, 10), _LONGEST_BACKOFF)
-        wait = max(backoff, min(failure.not_before - time.monotonic(), _LONGEST_RETRY_AFTER))
+        wait = pause_after(failure, self._failures)
         reason = printable(mask(f"{self._url}: {failure}", self._url))
         log.info("%s; going on from byte %d in %.1f s", reason, self._reached, wait)
         self._scope.sleep(wait)
@@ -123,7 +127,7 @@ class RemoteStream:
             self._first = head
         for before, now in ((self._first.size, head.size), (self._first.version, head.version)):
             if before is not None and now is not None and before != now:
-                raise BadData("the shard changed while it was being read")
+                raise BadData(CHANGED)
         if head.start > self._at:
             raise BadData(f"the server sent bytes from {head.start:,}, not from {self._at:,}")
         self._at = head.start
@@ -136,7 +140,7 @@ class RemoteStream:
             self._replayed = zlib.crc32(block[before_origin:old], self._replayed)
             self._at += old
             if self._at == self._reached and self._comparable and self._replayed != self._checksum:
-                raise BadData("the shard changed while it was being read")
+                raise BadData(CHANGED)
         return block[old:]
 
     def _check_end(self) -> None:

@@ -127,7 +127,7 @@ def _kind(signature: Any) -> str:
         return "a mix of named parts" if isinstance(parts, dict) else f"a mix of {len(parts)} parts"
     if "source" in signature:
         return "a manifest or a dataset"
-    return "tar shards" if "shard list" in signature else "an ss.Source"
+    return "shards" if "shard list" in signature else "an ss.Source"
 
 
 def _by_name(parts: Any) -> dict[str, Any]:

@@ -42,11 +42,11 @@ class DecodeArrays(Transform):
         for field in fields:
             data = value[field]
             value[field] = (
-                [*map(self._decode, data)] if isinstance(data, list) else self._decode(data)
+                [*map(self.decode, data)] if isinstance(data, list) else self.decode(data)
             )
         return value
 
-    def _decode(self, data: Any) -> Any:
+    def decode(self, data: Any) -> Any:
         if not isinstance(data, bytes) or not _is_array(data):
             refuse_lfs_pointer(data)
             raise BadData(f"it is no .npy, .npz, .safetensors or .pt file: {repr(data)[:40]}")

@@ -15,6 +15,7 @@ from ..core.members import missing
 from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .containers import map_tensors
+from .image.decode import DecodeImage
 from .fields import Rename, ToTuple
 
 _MASK = re.compile("mask|label|seg", re.IGNORECASE)
@@ -112,7 +113,9 @@ def picture_places(recipe: Recipe) -> tuple[str | int, ...]:
     """The names, or the places in a tuple, that the image and the video have by now."""
     places: list[str | int] = ["image", "video"]
     for stage in recipe.all_stages():
-        if isinstance(stage, Rename):
+        if isinstance(stage, DecodeImage):
+            places += [name for name in stage.outs[:1] if not _MASK.search(name)]
+        elif isinstance(stage, Rename):
             places += [new for new, old in stage.names.items() if {*old.split(";")} & {*places}]
         elif isinstance(stage, ToTuple):
             places += [n for n, old in enumerate(stage.fields) if {*old.split(";")} & {*places}]

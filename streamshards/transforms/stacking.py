@@ -36,13 +36,18 @@ def check_collate(name: str, collate: Any, pad: tuple[Padding, ...]) -> None:
             raise ConfigError(f"{name}= replaces the default, so it must do its own padding")
 
 
-def _unpadded_tokens(recipe: Recipe) -> Tokenize | None:
-    """The stage that leaves its padding to the batch."""
-    before = itertools.takewhile(lambda stage: not stage.makes_batches, recipe.all_stages())
-    found = [stage for stage in before if isinstance(stage, Tokenize) and stage.pad == "longest"]
-    if len({(stage.side, stage.pad_id) for stage in found}) > 1:
-        raise ConfigError('tokenize(pad="longest") stages of one batch need one side and pad_id')
-    return found[0] if found else None
+def _unpadded_tokens(recipe: Recipe) -> dict[str, Padding]:
+    """The fields whose padding `tokenize` leaves to the batch."""
+    found: dict[str, Padding] = {}
+    for stage in itertools.takewhile(lambda stage: not stage.makes_batches, recipe.all_stages()):
+        if isinstance(stage, Tokenize) and stage.pad == "longest":
+            for field, fill in zip(stage.out, (stage.pad_id, 0)):
+                padding = Padding(field, fill, side=stage.side)
+                if found.setdefault(field, padding) != padding:
+                    raise ConfigError(
+                        'tokenize(pad="longest") stages of one batch need one side and pad_id'
+                    )
+    return found
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +55,7 @@ class Stack(Transform):
     name = "batch"
     collate: Callable[[list[Any]], Any] | None
     pad: tuple[Padding, ...]
-    tokens: Tokenize | None
+    tokens: Mapping[str, Padding]
     packed: bool
 
     @property
@@ -87,12 +92,11 @@ class Stack(Transform):
         batch: dict[str, Any] = {}
         for field in dict.fromkeys(itertools.chain(*samples, pad)):
             column = [sample.get(field) for sample in samples]
-            is_tokens = self.tokens and field in self.tokens.makes()
+            is_tokens = field in self.tokens
             if is_tokens or field in pad:
                 column = list(map(tensor_of, column))
-            if self.tokens and is_tokens and all(map(is_array, column)):
-                fill = self.tokens.pad_id if field == "input_ids" else 0
-                batch[field], _ = padded(column, Padding(field, fill, side=self.tokens.side))
+            if is_tokens and all(map(is_array, column)):
+                batch[field], _ = padded(column, self.tokens[field])
             elif field in pad:
                 padding = self._beside_tokens(pad[field], column, samples)
                 batch[field], batch[f"{field}_mask"] = padded(column, padding)
@@ -106,15 +110,19 @@ class Stack(Transform):
         self, padding: Padding, column: list[Any], samples: Sequence[Mapping[str, Any]]
     ) -> Padding:
         """A field with a value for each token must stay in line with the tokens."""
-        tokens = [tensor_of(sample.get("input_ids")) for sample in samples]
-        if not self.tokens or padding.side or not all(map(_have_one_shape, column, tokens)):
+        sides = [
+            tokens.side
+            for field, tokens in self.tokens.items()
+            if all(_have_one_shape(a, tensor_of(b.get(field))) for a, b in zip(column, samples))
+        ]
+        if padding.side or not sides:
             return padding
         if padding.field == "labels" and padding.value is None:
             warnings.warn(
                 'labels are padded with 0, which is a token; pass pad={"labels": -100}',
                 stacklevel=1,
             )
-        return padding._replace(side=self.tokens.side)
+        return padding._replace(side=sides[0])
 
 
 def stack_for(
@@ -124,7 +132,7 @@ def stack_for(
     kind: type[Stack] = Stack,
 ) -> Stack:
     packed = any("segment_ids" in (stage.makes() or ()) for stage in recipe.all_stages())
-    return kind(collate, pad, None if packed else _unpadded_tokens(recipe), packed)
+    return kind(collate, pad, {} if packed else _unpadded_tokens(recipe), packed)
 
 
 def _have_one_shape(*values: Any) -> bool:

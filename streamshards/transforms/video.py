@@ -44,6 +44,10 @@ class DecodeVideo(Transform):
     def is_random(self) -> bool:
         return self.start == "random"
 
+    @property
+    def decodes(self) -> bool:
+        return True
+
     def needs(self) -> tuple[Need, ...]:
         return (Need(spellings(self.field) if self.field else VIDEO_FIELDS),)
 

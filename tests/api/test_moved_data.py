@@ -104,7 +104,7 @@ def test_a_refusal_says_in_words_what_differs(paths, tmp_path):
         (ss.shards([paths[0], tmp_path / "x.tar", paths[2]]), "other names between those"),
         (ss.shards(paths).shuffle(), r"with no shuffle\(\), and the loader has shuffle\(\)"),
         (ss.shards(paths).repeat().take(3), r"has none, and the loader repeat\(\).take\(\)"),
-        (ss.mix([ss.shards(paths)] * 2), "of tar shards, and the loader reads a mix of 2 parts"),
+        (ss.mix([ss.shards(paths)] * 2), "of shards, and the loader reads a mix of 2 parts"),
     ]:
         with pytest.raises(ss.StateError, match=words) as refusal:
             resumed(pipeline, state, moved=True)

@@ -204,6 +204,8 @@ class TarReader:
             raise BadData("the shard is empty (0 bytes)")
         if start != _ZEROS and not is_header(start):
             refuse_lfs_pointer(start)
+            if start.startswith(b"PAR1"):
+                raise BadData("it is a Parquet file; read it with ss.parquet")
             raise BadData(f"it is no tar, or cut or damaged at its start: it begins {start[:40]!r}")
 
     def _checked_size(self, header: bytes) -> int:

@@ -45,7 +45,10 @@ class Cache(Operation):
                 raise ConfigError(f"put cache() before {stage.name}(), which uses a device")
 
     def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
-        inner = tuple(stage for stage in before if isinstance(stage, Transform))
+        # It stands in for the transforms since the last stage that has a node of its own.
+        ends = [n for n, stage in enumerate(before, 1) if not isinstance(stage, Transform)]
+        kept = before[: max(ends, default=0)]
+        inner = tuple(stage for stage in before[len(kept) :] if isinstance(stage, Transform))
         shown = [text for stage in inner if (text := stage.settings())]
         origin, unshown = recipe.origin.cache_identity()
         carried = [settings for stage in inner for settings in _carried_by(stage)]
@@ -55,6 +58,7 @@ class Cache(Operation):
         trusted = hidden and not recipe.origin.presplit and all(tells for _, tells in carried)
         recipes = (plain + digest_of(hidden), *[plain] * bool(trusted)) if hidden else (plain,)
         return [
+            *kept,
             Cached(
                 inner, self.readonly, recipes, Store(Path(self.path), self.shards, self.readonly)
             )

@@ -19,12 +19,14 @@ from ...core.transform import StageContext, Transform
 from ..blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
 from .budget import room_for
-from .formats import format_of
-from .geometry import BUCKET_FIELDS, UPRIGHT, Framing, Size
+from .finding import image_field
+from .geometry import BUCKET_FIELDS, UPRIGHT, Framing, Orientation, Size
 from .jpeg_chunks import JpegPlan, decode_all, plan_for, usual_plan_for
 
 # Its bytes, its plan if it is a JPEG, its seed, its item, and where in the sample it goes.
 Picture: TypeAlias = tuple[bytes, JpegPlan | None, int, Item, Any, Any]
+# The upright size of each sample's first picture, where several share a crop.
+Leads: TypeAlias = dict[Item, tuple[int, int]]
 
 
 def colour_of(background: Any) -> tuple[int, int, int] | None:
@@ -44,7 +46,7 @@ class DecodeImage(Transform):
     needs_samples = True
     handles_rows = True
     size: Size | None = None
-    field: str | None = None
+    field: str | tuple[str, ...] | None = None
     crop: str = "center"
     fast: bool = False
     transform: Callable[[Image.Image], Any] | None = None
@@ -53,11 +55,16 @@ class DecodeImage(Transform):
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     flip: float = 0.0
+    out: tuple[str, ...] = ()
     buckets: tuple[tuple[int, int], ...] = ()
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, "center", "random", "pad", "fit")
+        if len(set(self.outs)) != len(self.fields) or len(self.outs) != len(self.fields):
+            raise ConfigError("out must have a name of its own for each picture in field")
+        if self.transform is not None and len(self.fields) > 1:
+            raise ConfigError("a transform sees one picture at a time, so they would not crop alike")
         if self.transform is not None:
             check_callable("transform", self.transform)
             if self.size is not None:
@@ -86,10 +93,22 @@ class DecodeImage(Transform):
         return self.transform is not None
 
     def needs(self) -> tuple[Need, ...]:
-        return (Need(spellings(self.field) if self.field else IMAGE_FIELDS),)
+        return tuple(Need(spellings(field) if field else IMAGE_FIELDS) for field in self.fields)
 
     def makes(self) -> tuple[str, ...]:
-        return ("image", *BUCKET_FIELDS) if self.buckets else ("image",)
+        return (*self.outs, *BUCKET_FIELDS) if self.buckets else self.outs
+
+    @property
+    def fields(self) -> tuple[str | None, ...]:
+        return self.field if isinstance(self.field, tuple) else (self.field,)
+
+    @property
+    def outs(self) -> tuple[str, ...]:
+        return self.out or (self.field if isinstance(self.field, tuple) else ("image",))
+
+    @property
+    def decodes(self) -> bool:
+        return not self.transform
 
     @property
     def framing(self) -> Framing:
@@ -101,45 +120,76 @@ class DecodeImage(Transform):
         for some in [items] if bounded else ([item] for item in items):
             if context.seed_globals and self.transform:
                 seed_globals(context.seed(some[0]))
-            self._decode_items(some, context)
+            if len(self.outs) == 1:
+                self._decode_items(some, self.fields[0], self.outs[0], context, None)
+                continue
+            leads: Leads = {}
+            # All are taken out first, since one's result may go where another's bytes are.
+            for item in some:
+                try:
+                    item.value |= dict(zip(self.outs, self._taken(item.value)))
+                except Exception as error:
+                    self.blame(item, error, context)
+            for out in self.outs:
+                left = [item for item in some if item.value is not None]
+                self._decode_items(left, out, out, context, leads)
 
-    def _decode_items(self, items: Chunk, context: StageContext) -> None:
+    def _taken(self, sample: dict[str, Any]) -> list[Any]:
+        return [sample.pop(image_field(sample, field)) for field in self.fields]
+
+    def _framing_of(
+        self, size: tuple[int, int], turn: Orientation, seed: int, item: Item, leads: Leads | None
+    ) -> Framing:
+        """The first picture of a sample decides the crop, and the fields that describe it."""
+        framing = self.framing
+        if leads is not None:
+            if item in leads:
+                return framing._replace(like=leads[item])
+            leads[item] = size[::-1] if turn.transpose else size
+        if self.buckets:
+            item.value.update(framing.conditioning(*size, turn, seed))
+        return framing
+
+    def _decode_items(
+        self, items: Chunk, field: str | None, out: str, context: StageContext, leads: Leads | None
+    ) -> None:
         framing, fast, limits, is_random = self.framing, self.fast, self.limits, self.is_random
+        is_plain = leads is None and not self.buckets
         planner = plan_for if is_random else usual_plan_for
         groups: dict[Any, list[Picture]] = defaultdict(list)
         for item in items:
             try:
-                content = item.value.pop(self.find(item.value))
+                content = item.value.pop(image_field(item.value, field))
                 seed = context.seed(item) if is_random else 0
                 holder = item.value
-                slots: list[Any] = [("image", content, seed)]
+                slots: list[Any] = [(out, content, seed)]
                 if isinstance(content, list):
-                    if self.buckets:
-                        raise BadData("buckets= takes one image in a sample, and this has a list")
-                    holder = item.value["image"] = list(content)
+                    if not is_plain:
+                        raise BadData("a list of images has no one bucket or crop")
+                    holder = item.value[out] = list(content)
                     slots = [(n, each, seed + n * is_random) for n, each in enumerate(content)]
                 for slot, data, seed in slots:
                     data, plan = data if type(data) is bytes else _as_bytes(data), None
                     if header := jpeg.read_header(data, self.exif):
                         pillow.check_pixels(header.height, header.width, limits)
+                        if not is_plain:
+                            framing = self._framing_of(header[:2], header.turn, seed, item, leads)
                         plan = planner(header, framing, fast, seed)
-                        if self.buckets:
-                            holder.update(framing.conditioning(*header[:3], seed))
                     # A transform gets the pictures of a list in their order.
                     kind = slot if self.transform else plan and plan.upright_shape
                     groups[kind].append((data, plan, seed, item, holder, slot))
             except Exception as error:
                 self.blame(item, error, context)
         for pictures in groups.values():
-            self._decode_pictures(pictures, context)
+            self._decode_pictures(pictures, context, leads)
 
-    def _decode_pictures(self, pictures: list[Picture], context: StageContext) -> None:
+    def _decode_pictures(self, pictures: list[Picture], context: StageContext, leads: Leads | None) -> None:
         payloads, plans, *_ = zip(*pictures)
         images = self.decode_jpegs(payloads, plans, context) if plans[0] else plans
         for (data, _, seed, item, holder, slot), image in zip(pictures, images):
             try:
                 if type(image) is not tuple or type(holder) is list or not context.wants_rows:
-                    image = self._with_pillow(data, seed, holder) if image is None else image
+                    image = self._with_pillow(data, seed, item, leads) if image is None else image
                     image = self.finished(image, context)
                 holder[slot] = image
             except Exception as error:
@@ -169,33 +219,14 @@ class DecodeImage(Transform):
             return self.transform(Image.merge("RGB", list(map(Image.fromarray, image.numpy()))))
         return self._framed(image)
 
-    def find(self, sample: dict[str, Any]) -> str:
-        if self.field:
-            if (field := find_field(sample, self.field)) is None:
-                raise missing(f"field {self.field!r}", sample)
-            return field
-        found = _image_fields(tuple(sample)) or [
-            field for field, data in sample.items() if _holds_images(field, data)
-        ]
-        if not found:
-            raise missing("image", sample)
-        if len(found) > 1:
-            raise BadData(
-                f"the sample has several images ({', '.join(found)}); pick one with field=, or if "
-                'the file names hold dots pass split="last-dot" to ss.shards'
-            )
-        return found[0]
-
-    def _with_pillow(self, data: bytes, seed: int, holder: Any) -> torch.Tensor:
+    def _with_pillow(self, data: bytes, seed: int, item: Item, leads: Leads | None) -> torch.Tensor:
         image = pillow.open_header(data)
         pillow.check_pixels(image.height, image.width, self.limits)
         with room_for(image.height * image.width):
             image = pillow.load(image, data)
             shape = image.height, image.width
             turn = pillow.turn_of(image) if self.exif else UPRIGHT
-            if self.buckets:
-                holder.update(self.framing.conditioning(*shape, turn, seed))
-            cut, turn = self.framing.plan(*shape, turn, seed)
+            cut, turn = self._framing_of(shape, turn, seed, item, leads).plan(*shape, turn, seed)
             bands = pillow.rgbx_bands(image, self.exif or bool(self.background), self.background)
             planes = resize.planes_of(bands, shape, cut)
             del image, bands
@@ -211,14 +242,6 @@ class DecodeImage(Transform):
         top, left = (height - rows) // 2, (width - columns) // 2
         canvas[:, top : top + rows, left : left + columns] = image
         return canvas
-
-
-_image_fields = functools.lru_cache(256)(image_fields)
-
-
-def _holds_images(field: str, data: Any) -> bool:
-    first = data[0] if isinstance(data, list) and data else data
-    return field in ("image", "images") or (isinstance(first, bytes) and bool(format_of(first)))
 
 
 def _as_bytes(data: Any) -> bytes:

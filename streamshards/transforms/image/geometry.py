@@ -1,9 +1,10 @@
 """Which part of a picture is kept, and at what size."""
 
+import itertools
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-from ...core.errors import ConfigError, check_int
+from ...core.errors import BadData, ConfigError, check_int
 from ...core.seeds import uniform
 from ..containers import Pair
 from .buckets import nearest_bucket
@@ -71,6 +72,7 @@ class Framing(NamedTuple):
     ratio: tuple[float, float]
     flip: float
     buckets: tuple[tuple[int, int], ...] = ()
+    like: tuple[int, int] | None = None  # the size of the picture whose crop it shares
 
     def plan(
         self, height: int, width: int, turn: Orientation, seed: int
@@ -80,15 +82,9 @@ class Framing(NamedTuple):
             return None, turn
         if turn.transpose:
             height, width = width, height
-        out = as_pair(self.size or 0)
-        if self.buckets:
-            _, cut = self._in_bucket(height, width, seed)
-        elif self.crop == "center":
-            cut = center(height, width, out)
-        elif self.crop == "random":
-            cut = random_region(height, width, out, self.scale, self.ratio, seed)
-        else:
-            cut = inside(height, width, out, enlarge=self.crop == "pad")
+        cut = self._cut(*(self.like or (height, width)), seed)
+        if self.like and self.like != (height, width):
+            cut = _carried_over(cut, self.like, (height, width))
         if turn != UPRIGHT:
             cut = as_stored(cut, height, width, turn)
         if self._flips(seed):
@@ -104,6 +100,16 @@ class Framing(NamedTuple):
         values = bucket, Pair(height, width), Pair(rows.window[0], columns.window[0])
         return dict(zip(BUCKET_FIELDS, values))
 
+    def _cut(self, height: int, width: int, seed: int) -> CropPlan:
+        out = as_pair(self.size or 0)
+        if self.buckets:
+            return self._in_bucket(height, width, seed)[1]
+        if self.crop == "center":
+            return center(height, width, out)
+        if self.crop == "random":
+            return random_region(height, width, out, self.scale, self.ratio, seed)
+        return inside(height, width, out, enlarge=self.crop == "pad")
+
     def _in_bucket(self, height: int, width: int, seed: int) -> tuple[int, CropPlan]:
         bucket = nearest_bucket(self.buckets, height, width)
         cut = center(height, width, self.buckets[bucket])
@@ -113,6 +119,22 @@ class Framing(NamedTuple):
 
     def _flips(self, seed: int) -> bool:
         return bool(self.flip) and uniform(seed, 0) < self.flip
+
+
+def _carried_over(cut: CropPlan, size: tuple[int, int], other: tuple[int, int]) -> CropPlan:
+    """The same part of a picture that has the same shape and another resolution."""
+    if abs(size[0] * other[1] - size[1] * other[0]) > max(*size, *other):
+        raise BadData(
+            f"the pictures have different shapes, {size[1]} x {size[0]} and {other[1]} x "
+            f"{other[0]} once upright, so they cannot share a crop"
+        )
+
+    def scaled(axis: Axis, length: int, other_length: int) -> Axis:
+        start, stop = (round(n * other_length / length) for n in itertools.accumulate(axis.region))
+        start = min(start, other_length - 1)
+        return axis._replace(region=(start, max(1, stop - start)))
+
+    return CropPlan(*map(scaled, cut, size, other))
 
 
 def check_size(size: Any) -> Size:

@@ -21,6 +21,7 @@ from ...core.members import (
     spellings,
 )
 from ...core.transform import StageContext, Transform
+from ...io.compression import gunzip
 from ...io.text import decode_text, mend_surrogates, parse_json, refuse_lfs_pointer
 
 _RECORD_KEYS = ("caption", "text")
@@ -34,6 +35,7 @@ class AltText(Transform):
     field: str | None = None
     missing: str = "error"
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
+    out: str = "text"
 
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, "error", "empty")
@@ -49,14 +51,14 @@ class AltText(Transform):
         return (Need(fields if is_member else (*fields, "json")),)
 
     def makes(self) -> tuple[str, ...]:
-        return ("text",)
+        return (self.out,)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         text = self.text_of(value)
         if text is None and self.missing == "error":
             what = f"field {self.field!r}" if self.field else "alt-text"
             raise BadData(f'{missing(what, value)}; missing="empty" accepts that')
-        value["text"] = mend_surrogates(text or "")
+        value[self.out] = mend_surrogates(text or "")
         return value
 
     def text_of(self, sample: dict[str, Any]) -> str | None:
@@ -98,13 +100,7 @@ class AltText(Transform):
     def _gunzip(self, data: Any) -> Any:
         if not isinstance(data, bytes) or not data.startswith(b"\x1f\x8b"):
             return data  # an earlier stage has unpacked it
-        unpacked = gzip.GzipFile(fileobj=io.BytesIO(data))
-        text = bytearray()
-        while block := unpacked.read(1 << 16):
-            text += block
-            if len(text) > self.limits.text_bytes:
-                raise BadData(self.limits.refusal("text_bytes", "the text unpacks to more bytes"))
-        return bytes(text)
+        return gunzip(data, "text", self.limits)
 
     def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
         """The JSON member. A manifest's row is its own record."""
@@ -112,8 +108,8 @@ class AltText(Transform):
         if member is None:
             return sample
         record = sample[member]
-        if isinstance(record, bytes):
-            record = parse_json(record, self.limits)
+        if isinstance(record, bytes) or (isinstance(record, str) and record.startswith("{")):
+            record = parse_json(record if type(record) is bytes else record.encode(), self.limits)
         return record if isinstance(record, dict) else {}
 
 

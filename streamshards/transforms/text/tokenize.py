@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.errors import BadData, check_choice, check_int
+from ...core.errors import BadData, ConfigError, check_choice, check_int, check_names
 from ...core.item import Chunk
 from ...core.members import Need, missing
 from ...core.transform import StageContext, Transform
@@ -17,6 +17,18 @@ from ...io.text import mend_surrogates
 from ..blocks import rows_of
 from .alt_text import as_text
 from .tokenizers import Encoder
+
+
+def token_fields(out: Any) -> tuple[str, str]:
+    """The names of the ids and of the mask. One name goes in front of the usual two."""
+    if out is None:
+        return Tokenize.out
+    names = check_names("out", out)
+    if isinstance(out, str):
+        return f"{out}_input_ids", f"{out}_attention_mask"
+    if len(set(names)) != 2 or len(names) != 2:
+        raise ConfigError(f"out takes a prefix, or the names of the ids and the mask, not {out!r}")
+    return names[0], names[1]
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +43,7 @@ class Tokenize(Transform):
     side: str = "left"
     pad: str = "length"
     add_special_tokens: bool = False
+    out: tuple[str, str] = ("input_ids", "attention_mask")
 
     def __post_init__(self) -> None:
         check_int("pad_id", self.pad_id, -(1 << 63))
@@ -41,7 +54,7 @@ class Tokenize(Transform):
         return (Need((self.field,)),)
 
     def makes(self) -> tuple[str, ...]:
-        return "input_ids", "attention_mask"
+        return self.out
 
     def settings(self) -> str:
         return f"{self!r} {self.encoder.digest()}"
@@ -67,7 +80,7 @@ class Tokenize(Transform):
         else:
             results = [map(torch.from_numpy, both) for both in zip(*self._padded(texts))]
         for item, result in zip(good, results):
-            item.value["input_ids"], item.value["attention_mask"] = result
+            item.value[self.out[0]], item.value[self.out[1]] = result
 
     def _text(self, sample: dict[str, Any], batched: bool) -> Any:
         if self.field not in sample:

@@ -1,0 +1,200 @@
+"""The ids that `subset` is given, as a table that is searched and never loaded."""
+
+import itertools
+import os
+import re
+import shutil
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...core.errors import BadData, ConfigError, describe
+from ...core.identity import url_identity
+from ...core.masking import mask
+from ...core.members import find_field
+from ...core.urls import as_path, is_table_name, local_path
+from ...io.opening import Transport
+from ...io.read_ahead import PIECE
+from ...io.seekable import SeekableFile
+from ...io.sorted_pairs import (
+    PAIR,
+    SortedPairs,
+    blocks_of,
+    cached_file,
+    hash_of,
+    is_sorted,
+    mapped,
+    write_sorted,
+)
+from ...io.tables import batches_of, check_columns, open_table
+from ...io.text import encoding_of, refuse_lfs_pointer
+from ...sources.manifest.csv_rows import table_rows
+
+# Hashes and UUIDs are the same in either letter case. Here as a text, since `align` uses it too.
+HEX_ID = "[0-9a-fA-F]{32,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_HEX_ID, _UID = re.compile(HEX_ID), re.compile("[0-9a-fA-F]{32}")
+_SPOILED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
+_AT_ONCE = 1 << 16
+
+
+def plain_id(text: str, is_number: bool = False) -> str:
+    """Where the other side has numbers, `007` is 7."""
+    if is_number:
+        return text.lstrip("0") or "0" if text.isdecimal() else text
+    return text.lower() if _HEX_ID.fullmatch(text) else text
+
+
+class IdTable:
+    """`example` is its first id, or None if it is empty."""
+
+    def __init__(self, pairs: Any, example: str | int | None, holds_uids: bool = False) -> None:
+        self._pairs, self.example, self._holds_uids = SortedPairs(pairs), example, holds_uids
+
+    def __contains__(self, text: str) -> bool:
+        if not self._holds_uids:
+            entry = hash_of(plain_id(text, isinstance(self.example, int)))
+            return struct.unpack("<QQ", entry) in self._pairs
+        digits = text.replace("-", "")
+        return bool(_UID.fullmatch(digits)) and divmod(int(digits, 16), 1 << 64) in self._pairs
+
+
+def table_of_collection(ids: Any) -> IdTable:
+    if isinstance(ids, np.ndarray) and _are_uids(ids):
+        pairs = ids.astype(PAIR)
+        return IdTable(np.sort(pairs), _first_uid(pairs), holds_uids=True)
+    values = list(_checked(_values_in(ids) if isinstance(ids, np.ndarray) else ids))
+    pairs = np.concatenate([np.empty(0, PAIR), *_hashed(values)])
+    return IdTable(pairs[np.lexsort((pairs["f1"], pairs["f0"]))], next(iter(values), None))
+
+
+def table_of_file(url: str, field: str) -> IdTable:
+    try:
+        with SeekableFile(url, Transport()) as file:
+            version = ascii(file.head())
+            if (path := local_path(url)) is None:
+                copy = cached_file(
+                    "ids", url_identity(url), version, lambda out: shutil.copyfileobj(file, out, PIECE)
+                )
+                path = str(copy)
+        return _table_in(os.path.realpath(path), url.partition("?")[0].lower(), field, version)
+    except (BadData, OSError, ValueError) as error:
+        raise ConfigError(mask(f"cannot read the ids in {url}: {describe(error)}")) from None
+
+
+def _table_in(path: str, name: str, field: str, version: str) -> IdTable:
+    with open(path, "rb") as file:
+        refuse_lfs_pointer(start := file.read(64))
+    if not start:
+        raise BadData("it is empty (0 bytes)")
+    if name.endswith(".npy") or start.startswith(b"\x93NUMPY"):
+        array = np.load(path, mmap_mode="r")
+        if _are_uids(array):
+            return IdTable(_sorted_uids(array, path, version), _first_uid(array), holds_uids=True)
+        values = _values_in(array)
+    elif is_table_name(name) or start.startswith(b"PAR1"):
+        values = _column_of_parquet(path, field)
+    else:
+        values = _in_text(path, encoding_of(start), field)
+    values = _checked(values)
+    first = list(itertools.islice(values, 1))
+    blocks = _hashed(itertools.chain(first, values))
+    table = cached_file("ids", f"{path} {field}", version, lambda out: write_sorted(blocks, out))
+    return IdTable(mapped(table), next(iter(first), None))
+
+
+def _sorted_uids(array: Any, path: str, version: str) -> Any:
+    """A large file that is sorted already is noted by an empty copy, so as to check it only once."""
+    usable = [array.dtype[n] for n in (0, 1)] == [PAIR[0]] * 2 and array.itemsize == PAIR.itemsize
+
+    def write(out: Any) -> None:
+        if not (usable and is_sorted(array)):
+            write_sorted(blocks_of(array), out)
+
+    if usable and array.nbytes < 1 << 30 and is_sorted(array):
+        return array
+    copy = mapped(cached_file("ids", path, version, write))
+    return copy if len(copy) or not usable else array
+
+
+def _are_uids(array: Any) -> bool:
+    kinds = [array.dtype[name].str[1:] for name in array.dtype.names or ()]
+    return bool(array.ndim == 1 and kinds == ["u8", "u8"])
+
+
+def _first_uid(pairs: Any) -> str | None:
+    return "{:016x}{:016x}".format(*pairs[0].tolist()) if len(pairs) else None
+
+
+def _values_in(array: Any) -> Iterator[Any]:
+    if array.ndim != 1 or array.dtype.kind not in "iuSUO":
+        kinds = "a list of texts, whole numbers or u8,u8 pairs"
+        raise BadData(f"the ids must be {kinds}, not {array.dtype} of shape {array.shape}")
+    return (value for block in blocks_of(array) for value in block.tolist())
+
+
+def _column_of_parquet(path: str, field: str) -> Iterator[Any]:
+    with open_table(as_path(path), Transport()) as table:
+        for batch in batches_of(table, [_column(table.schema_arrow.names, field)], _AT_ONCE):
+            yield from batch.column(0).drop_null().to_pylist()
+
+
+def _column(names: list[str], field: str) -> str:
+    found = find_field(dict.fromkeys(names), "__key__;key" if field == "__key__" else field)
+    check_columns([found := found or (names[0] if len(names) == 1 else field)], names)
+    return found
+
+
+def _in_text(path: str, encoding: str, field: str) -> Iterator[str]:
+    """A table if one of its first lines names the field among others. Else an id to a line."""
+    names = {"__key__", "key"} if field == "__key__" else {field.lower()}
+    with open(path, encoding=encoding, newline="") as file:
+        head = [_cells(line) for line in itertools.islice(file, 20)]
+        if any(len(cells) > 1 and names & set(map(str.lower, cells)) for cells in head):
+            for row, line in table_rows(file, path):
+                if isinstance(row, BadData):
+                    raise BadData(f"line {line}: {row}")
+                yield _unspoiled(row[_column(list(row), field)], line)
+            return
+        file.seek(0)
+        is_table = not path.lower().endswith(".txt") and all(len(each) != 1 for each in head)
+        for line, text in enumerate(file, 1):
+            text = text.strip(" \t\r\n,;\x1a\ufeff\xa0")
+            if "\0" in text:
+                raise BadData("it is binary, or UTF-16 with no byte-order mark")
+            if "\t" in text or (text and is_table):
+                raise BadData(f"line {line} has several columns, and none is named {field!r}")
+            if text[:1] == text[-1:] == '"':
+                text = text[1:-1].replace('""', '"')
+            if text and not text.startswith("#") and text.lower() not in names:
+                yield _unspoiled(text, line)
+
+
+def _cells(line: str) -> list[str]:
+    return [cell for each in re.split("[\t;,|]", line) if (cell := each.strip(' "\r\n'))]
+
+
+def _unspoiled(text: str, line: int) -> str:
+    if _SPOILED_NUMBER.fullmatch(text):
+        raise BadData(f"line {line}: a spreadsheet has rounded the id to {text}; save ids as text")
+    return text
+
+
+def _checked(values: Iterable[Any]) -> Iterator[str | int]:
+    for value in values:
+        if isinstance(value, bytes):
+            value = value.decode() if value.isascii() and value.decode().isprintable() else value.hex()
+        if isinstance(value, int | np.integer):
+            yield int(value)
+        elif not isinstance(value, str):
+            raise BadData(f"each id must be a text or a whole number, not {value!r:.60}")
+        elif value := value.strip():
+            yield value
+
+
+def _hashed(values: Iterable[str | int]) -> Iterator[Any]:
+    entries = (hash_of(plain_id(str(value))) for value in values)
+    while block := b"".join(itertools.islice(entries, _AT_ONCE)):
+        yield np.frombuffer(block, PAIR)
