@@ -20,12 +20,18 @@ def is_on_hub(url: str) -> bool:
 
 def connect_hub(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
     """For `hf://` and the Hub's own URLs. requests drops the token when sent to another host."""
-    from huggingface_hub.utils import get_token_to_send
-
     store = fsspec.filesystem("hf")
     if url.lower().startswith("hf://"):
         url = _download_url(url, store.endpoint)
-    yield from connect_http(url, offset, timeout, scope, get_token_to_send(store.token))
+    yield from connect_http(url, offset, timeout, scope, _token(store.token))
+
+
+def _token(configured: str | bool | None) -> str | None:
+    from huggingface_hub import constants, get_token
+
+    if configured is True or (configured is None and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
+        return get_token()
+    return configured or None
 
 
 def _download_url(url: str, endpoint: str) -> str:

@@ -12,7 +12,11 @@ ROWS = [
     {"id": "8", "file_name": "b.jpg", "text": 'a "fern"; moss\nand stones'},
     {"id": "9", "file_name": "c.jpg", "text": ""},
 ]
-TABLE = 'id|file_name|text\n007|a.jpg|"a café, at night"\n8|b.jpg|"a ""fern""; moss\nand stones"\n9|c.jpg|\n'
+TABLE = """id|file_name|text
+007|a.jpg|"a café, at night"
+8|b.jpg|"a ""fern""; moss\nand stones"
+9|c.jpg|
+"""
 CSV = TABLE.replace("|", ",")
 COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
 FORMS = {

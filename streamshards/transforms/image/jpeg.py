@@ -115,7 +115,7 @@ def is_sound(data: bytes, mode: str) -> bool:
 
 
 def with_another_tail(data: bytes, first_scan: int) -> bytes:
-    """Other bytes after the last scan, and in place of zeros there. A whole picture ignores them."""
+    """Other bytes after the last scan and in place of its zeros. A whole picture ignores them."""
     end = data.find(_END, first_scan)
     scans = (data if end < 0 else data[:end]).rstrip(b"\xff")
     return scans[: len(scans.rstrip(b"\0")) + _ZEROS_OF_DATA] + _FILLER + _END
