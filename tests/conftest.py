@@ -36,3 +36,10 @@ def server():
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr("streamshards.io.streams._FIRST_BACKOFF", 0.001)
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """Where sorted ids and offsets go."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "streamshards"

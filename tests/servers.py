@@ -8,12 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class FlakyServer(ThreadingHTTPServer):
-    """Each request takes the next of `script`: a dict with status, page, cut, stall or replace."""
+    """Each request takes the next of `script`: its status, page, delay, cut, stall or replace."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.script, self.requests = {}, [], []
-        self.authorizations = []
+        self.authorizations, self.sent, self.offers_ranges = [], 0, False
         self.ranges = self.etags = self.lengths = True
         self.closing = threading.Event()
 
@@ -35,7 +35,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
         step = server.script.pop(0) if server.script else {}
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        first, _, last = self.headers.get("Range", "bytes=0-")[6:].partition("-")
+        start = int(first)
         server.requests.append((path, start, time.monotonic()))
         server.authorizations.append(self.headers.get("Authorization"))
         if "replace" in step:
@@ -47,15 +48,20 @@ class Handler(BaseHTTPRequestHandler):
         start = start if server.ranges else 0
         if start and start >= len(content):
             return self.answer(416, {"Content-Range": f"bytes */{len(content)}"})
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        stop = min(int(last) + 1, len(content)) if last and server.ranges else len(content)
+        if partial := server.ranges and (start or last):
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
+        if server.offers_ranges:
+            headers["Accept-Ranges"] = "bytes"
         if server.lengths:
-            headers["Content-Length"] = len(content) - start
+            headers["Content-Length"] = stop - start
         if server.etags:
             headers["ETag"] = f'"{zlib.crc32(content)}"'
-        self.answer(206 if start else 200, headers)
+        self.answer(206 if partial else 200, headers)
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(content[start : step.get("cut", step.get("stall"))])
+            time.sleep(step.get("delay", 0))
+            self.wfile.write(body := content[start : step.get("cut", step.get("stall", stop))])
+            server.sent += len(body)
         if "stall" in step:
             server.closing.wait(60)
 

@@ -14,13 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.concurrency import CancelScope
-from ..core.errors import BadData, ConfigError, ShardError, check_int, check_positive
-from ..core.errors import bad_sample, describe
+from ..core.errors import (
+    BadData,
+    ConfigError,
+    ShardError,
+    bad_sample,
+    check_int,
+    check_positive,
+    describe,
+)
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.masking import mask
 from ..io.listing import Spec, list_shards
 from ..io.opening import Transport
-from ..io.seekable import SeekableFile, is_seekable
+from ..io.seekable import SeekableFile
 from ..io.sorted_pairs import PAIR, SortedPairs, cached_file, mapped, write_sorted
 from ..sources.tar.names import is_last_dot
 from ..sources.tar.offsets import RUN, check_seekable, key_hash, read_sample, runs_of
@@ -59,7 +66,12 @@ class Lookup:
     def __init__(
         self, urls: list[str], last_dot: bool, transport: Transport, limits: Limits
     ) -> None:
-        self._urls, self._last_dot, self._transport, self._limits = urls, last_dot, transport, limits
+        self._urls, self._last_dot, self._transport, self._limits = (
+            urls,
+            last_dot,
+            transport,
+            limits,
+        )
         self._open = functools.lru_cache(_KEPT_OPEN)(self._opened)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -15,18 +15,20 @@ from ..core.operator import Operator
 from ..core.recipe import Recipe
 from ..io.atomic import local_output
 from ..operators.batch import Batch
+from ..operators.best_fit import Pack
 from ..operators.bucket import BucketBatch
 from ..operators.collate import Collate
 from ..operators.compose import Compose
 from ..operators.custom.apply import Apply
 from ..operators.flat_map import FlatMap
-from ..operators.pack import Pack
 from ..operators.repeat import Repeat
 from ..operators.reshuffle import Reshuffle
 from ..operators.shuffle import Shuffle
+from ..operators.subset import subset_of
 from ..operators.take import Take
 from ..runtime.options import Options
 from ..transforms.arrays import DecodeArrays
+from ..transforms.by_extension import Decode
 from ..transforms.cache.sample_cache import Cache
 from ..transforms.fields import Keep, Rename, ToTuple
 from ..transforms.functions import Filter, Map, MapChunks
@@ -37,10 +39,8 @@ from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.padding import paddings
 from ..transforms.tables.join import join_of
 from ..transforms.text.alt_text import AltText
-from ..transforms.text.tokenize import Tokenize, token_fields
 from ..transforms.text.choose import Choose, caption_weights
-from ..transforms.by_extension import Decode
-from ..operators.subset import subset_of
+from ..transforms.text.tokenize import Tokenize, token_fields
 from ..transforms.text.tokenizers import encoder_for
 from ..transforms.to_device import To, device_name
 from ..transforms.video import DecodeVideo
@@ -242,11 +242,13 @@ class Pipeline:
         decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
         `buckets`, in its place too, are sizes of which each picture gets the nearest in aspect.
         A truncated picture is a bad sample, and so is a sample with two and no `field`. The
-        pictures of a list of fields get one crop and flip, and keep their names unless `out` is given.
+        pictures of a list of fields get one crop and flip, and by default keep their names.
         """
         settings: dict[str, Any] = {
             "size": None if size is None else check_size(size),
-            "field": check_names("field", field) if isinstance(field, list | tuple) else _field(field),
+            "field": check_names("field", field)
+            if isinstance(field, list | tuple)
+            else _field(field),
             "out": check_names("out", out),
             "buckets": check_buckets(buckets),
             "crop": crop,
@@ -263,7 +265,9 @@ class Pipeline:
             return self._then(DecodeImage(**settings))
         return self._then(DecodeImageOnDevice(**settings, device=device_name(device)))
 
-    def alt_text(self, *, field: str | None = None, missing: str = "error", out: str = "text") -> "Pipeline":
+    def alt_text(
+        self, *, field: str | None = None, missing: str = "error", out: str = "text"
+    ) -> "Pipeline":
         """Sets `text` from the JSON's `texts`, else the .txt member, else `caption` or `text`.
 
         Null or empty gives "". A sample with none of them is bad, unless `missing="empty"`.
@@ -428,7 +432,7 @@ def _out(name: str) -> str:
     return check_names("out", [name])[0]
 
 
-def _field(field: str | None) -> str | None:
+def _field(field: Any) -> str | None:
     if field is not None and not (isinstance(field, str) and field):
         raise ConfigError(f"field must be a name, not {field!r}")
     return field

@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from ..core.errors import ConfigError, check_choice, check_int, check_names, check_positive, import_extra
+from ..core.errors import (
+    ConfigError,
+    check_choice,
+    check_int,
+    check_names,
+    check_positive,
+    import_extra,
+)
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import Need
 from ..core.recipe import Recipe
@@ -31,7 +38,18 @@ from .dataset import Dataset
 from .loader import Loader
 from .pipeline import Pipeline
 
-__all__ = ["ShardUrl", "Spec", "list_data", "list_shards", "manifest", "mix", "parquet", "samples", "shards", "source"]
+__all__ = [
+    "ShardUrl",
+    "Spec",
+    "list_data",
+    "list_shards",
+    "manifest",
+    "mix",
+    "parquet",
+    "samples",
+    "shards",
+    "source",
+]
 
 
 def shards(

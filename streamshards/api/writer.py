@@ -1,7 +1,6 @@
 """Writes samples as shards."""
 
 import itertools
-import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -100,5 +99,3 @@ def encode_sample(
             raise refuse(f"the member '{key}.{field}' would not be read back under this key{hint}")
     keys.add(key)
     return {"__key__": key, **members}
-
-

@@ -46,8 +46,9 @@ def add_shards(parser: argparse.ArgumentParser, pairs: bool = True) -> None:
         "shards",
         nargs="+",
         metavar="SHARDS",
-        help="tars or Parquet files: paths, folders, globs, brace ranges, URLs, pipe: commands, - for a tar on standard "
-        "input, or @FILE for a list of them, one a line (@- reads the list from standard input)",
+        help="tars or Parquet files: paths, folders, globs, brace ranges, URLs, pipe: commands, - "
+        "for a tar on standard input, or @FILE for a list of them, one a line (@- reads the list "
+        "from standard input)",
     )
     group = parser.add_argument_group("reading")
     add_split(group)

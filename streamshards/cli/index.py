@@ -22,9 +22,9 @@ from ..core.masking import mask
 from ..core.urls import is_table_name, local_path, name_parts
 from ..io.atomic import local_output, write_json
 from ..io.opening import Transport
+from ..io.tables import open_table
 from ..sources.tar.counts import SIZES_FILE, read_object
 from ..sources.tar.names import is_last_dot, split_name
-from ..io.tables import open_table
 from ..sources.tar.offsets import runs_of
 from ..sources.tar.reader import TarReader
 from . import common

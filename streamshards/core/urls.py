@@ -12,7 +12,9 @@ SUFFIXES = (
     *(".tgz", ".tbz", ".tbz2", ".txz", ".tzst"),
 )
 TABLE_SUFFIXES = (".parquet", ".parq", ".pq")
-_SUFFIX = re.compile(f"(?:{'|'.join(map(re.escape, (*SUFFIXES, *TABLE_SUFFIXES)))})$", re.IGNORECASE)
+_SUFFIX = re.compile(
+    f"(?:{'|'.join(map(re.escape, (*SUFFIXES, *TABLE_SUFFIXES)))})$", re.IGNORECASE
+)
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 

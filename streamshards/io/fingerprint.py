@@ -14,7 +14,7 @@ from ..core.urls import scheme_of
 from . import stores
 from .compression import decompress
 from .connection import BLOCK, Head, Interrupted
-from .http import connect_http
+from .opening import connector_for
 from .streams import LocalStream
 
 END_BYTES = 1 << 16
@@ -79,7 +79,7 @@ def remote_version(url: str, timeout: float) -> str | None:
     scheme = scheme_of(url)
     if scheme not in ("http", "https") and (scheme in ("", "file") or not stores.serves(scheme)):
         return None
-    connect = connect_http if scheme in ("http", "https") else stores.connect_store
+    connect = connector_for(url)
     try:
         with contextlib.closing(connect(url, 0, timeout, CancelScope())) as connection:
             head = next(connection)

@@ -6,11 +6,9 @@ import re
 import time
 
 import requests
-import urllib3
 
-from ..core.concurrency import CancelScope
-from ..core.errors import BadData, describe
-from .connection import BLOCK, Connection, Head, Interrupted, failure_of
+from ..core.errors import BadData
+from .connection import Head, Interrupted
 
 _PASSING = (408, 425, 429, 500, 502, 503, 504)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")

@@ -5,6 +5,7 @@ import queue
 import re
 from collections.abc import Iterator
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import fsspec
 import requests
@@ -76,7 +77,7 @@ class HttpRanges:
                 self._sessions.get_nowait().close()
 
     def _takes_token(self, target: str | None) -> bool:
-        return not target or not requests.Session().should_strip_auth(self._url, target)
+        return not target or urlsplit(target)[:2] == urlsplit(self._url)[:2]
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[requests.Session]:

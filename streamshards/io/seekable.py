@@ -27,7 +27,7 @@ def is_seekable(url: str) -> bool:
 
 
 class SeekableFile(io.RawIOBase):
-    """Each read is one request, tried again as `transport` allows. Faults are BadData or OSError."""
+    """Each read is one request, with the transport's retries. Faults are BadData or OSError."""
 
     def __init__(self, url: str, transport: Transport, scope: CancelScope | None = None) -> None:
         self._transport, self._scope, self._at = transport, scope or CancelScope(), 0

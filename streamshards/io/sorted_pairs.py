@@ -20,7 +20,8 @@ _BLOCK = 1 << 19
 
 class SortedPairs:
     def __init__(self, pairs: Any) -> None:
-        words = memoryview(np.require(pairs.view("<u8"), np.uint64, "A")).cast("B").cast("Q")
+        native: Any = np.require(pairs.view("<u8"), np.uint64, "A")
+        words = memoryview(native.view(np.uint8)).cast("Q")
         self._high, self._low = words[::2], words[1::2]
 
     def __len__(self) -> int:
@@ -91,6 +92,6 @@ def cached_file(kind: str, subject: str, version: str, write: Callable[[Any], No
                     other.unlink(missing_ok=True)
     except OSError as error:
         raise StreamShardsError(
-            f"cannot write to {folder.parent}: {describe(error)}. XDG_CACHE_HOME names another place"
+            f"cannot write to {folder.parent}: {describe(error)}; see XDG_CACHE_HOME"
         ) from error
     return path

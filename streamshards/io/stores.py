@@ -10,7 +10,7 @@ from typing import Any
 import fsspec
 
 from ..core.concurrency import CancelScope
-from ..core.errors import BadData, ConfigError, describe
+from ..core.errors import ConfigError, describe
 from ..core.masking import mask
 from ..core.urls import scheme_of
 from .connection import BLOCK, Connection, Head

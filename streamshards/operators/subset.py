@@ -108,7 +108,9 @@ class SubsetNode(Wrapper):
         return endless_or_unknown(self.upstream, context, "subset() drops samples")
 
     def _id_of(self, sample: Any, key: str | None) -> str:
-        if self._stage.field == "__key__" and not (isinstance(sample, Mapping) and "__key__" in sample):
+        if self._stage.field == "__key__" and not (
+            isinstance(sample, Mapping) and "__key__" in sample
+        ):
             return str(key)
         return Values(sample, self._stage.limits).id_in(self._stage.field)
 

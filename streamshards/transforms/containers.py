@@ -22,7 +22,7 @@ def is_tensordict(value: Any) -> bool:
     return module is not None and isinstance(value, module.TensorDictBase)
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """A copy of the containers with each tensor changed."""
     if isinstance(value, torch.Tensor):
         return change(value)

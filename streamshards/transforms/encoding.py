@@ -43,7 +43,7 @@ def encoded(field: str, value: Any) -> bytes:
         torch.save(map_tensors(value, _compact), file := io.BytesIO())
         return file.getvalue()
     if kind in ("npy", "npz"):
-        value = map_tensors(value, lambda tensor: tensor.numpy(force=True))  # type: ignore[arg-type, return-value]
+        value = map_tensors(value, lambda tensor: tensor.numpy(force=True))
     elif kind in (*IMAGE_FIELDS, "image", "img") and isinstance(value, torch.Tensor):
         value = _as_picture(value)
     elif kind not in default_handlers:

@@ -15,8 +15,8 @@ from ..core.members import missing
 from ..core.recipe import Recipe
 from ..core.transform import StageContext, Transform
 from .containers import map_tensors
-from .image.decode import DecodeImage
 from .fields import Rename, ToTuple
+from .image.decode import DecodeImage
 
 _MASK = re.compile("mask|label|seg", re.IGNORECASE)
 Channels = tuple[float, ...]

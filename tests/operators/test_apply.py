@@ -173,7 +173,7 @@ def test_other_settings_or_data_never_resume_in_silence(tmp_path):
     _, state = after_steps(lines.apply(ByLength(4)), 7)
     with pytest.raises(ss.StateError, match="ByLength does not do again"):
         rest(lines.apply(ByLength(5)), state)
-    with pytest.raises(ss.StateError, match="ByLength, the loader Delay"):
+    with pytest.raises(ss.StateError, match="ByLength., and the loader apply.Delay"):
         rest(lines.apply(Delay(5)), state)
     with pytest.raises(ss.StateError, match="cannot be made again"):
         rest(lines.filter(lambda sample: False).apply(ByLength(4)), state)

@@ -125,7 +125,7 @@ def test_a_resume_sees_other_parts_and_changed_ones(tmp_path):
     with pipeline.loader() as loader:
         next(iter(loader))
         state = loader.state_dict()
-        with pytest.raises(ss.StateError, match="parts"):
+        with pytest.raises(ss.StateError, match="same names in another order"):
             ss.source(KnownLines(paths[::-1])).loader().load_state_dict(state)
         paths[1].write_text("another\n")
         with pytest.raises(ss.StateError, match=r"1\.txt"):

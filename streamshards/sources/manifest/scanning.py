@@ -21,7 +21,7 @@ from .json_rows import elements, rows_within
 
 _NAMED_JSON = re.compile(r"(?i)\.(?:nd)?json(?:l|lines)?(?:\.\w+)?$")
 _NAMED_LINES = re.compile(r"(?i)\.(?:ndjson|jsonl|jsonlines)(?:\.\w+)?$")
-_OTHER_FORMATS = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"PK\3\4": "a workbook or a zip file"}
+_OTHER_FORMATS = {b"ARROW1": "Arrow", b"PK\3\4": "a workbook or a zip file"}
 _LINES_TO_JUDGE = 20
 
 
@@ -117,6 +117,8 @@ def _refuse_others(start: bytes) -> None:
     if not start:
         raise BadData("it is empty (0 bytes); for no rows, write []")
     refuse_lfs_pointer(start)
+    if start.startswith(b"PAR1") and b"\0" in start:
+        raise BadData("it is Parquet; read it with ss.parquet")
     for magic, name in _OTHER_FORMATS.items():
         if start.startswith(magic) and b"\0" in start:
             raise BadData(f"it is {name}; save it as CSV or JSON Lines")

@@ -97,7 +97,9 @@ def read_sample(
                     found = Links(path, limits).follow(problem, offset)
                     payload, problem = (found, None) if isinstance(found, bytes) else (None, found)
                 if problem or field in sample:
-                    raise BadData(f"the member {name!r} cannot be read: {problem or 'it comes twice'}")
+                    raise BadData(
+                        f"the member {name!r} cannot be read: {problem or 'it comes twice'}"
+                    )
                 sample |= {"__key__": key, "__url__": url}
                 sample[field] = tar.payload() if payload is None else payload
     if not sample:

@@ -61,7 +61,7 @@ class Cache(Operation):
             *kept,
             Cached(
                 inner, self.readonly, recipes, Store(Path(self.path), self.shards, self.readonly)
-            )
+            ),
         ]
 
 

@@ -1,7 +1,6 @@
 """The `decode_image` stage."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from ...core.errors import BadData, ConfigError, check_callable, check_choice
 from ...core.global_generators import seed_globals
 from ...core.item import Chunk, Item
 from ...core.limits import DEFAULT_LIMITS, Limits
-from ...core.members import IMAGE_FIELDS, Need, find_field, image_fields, missing, spellings
+from ...core.members import IMAGE_FIELDS, Need, spellings
 from ...core.transform import StageContext, Transform
 from ..blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
@@ -64,7 +63,9 @@ class DecodeImage(Transform):
         if len(set(self.outs)) != len(self.fields) or len(self.outs) != len(self.fields):
             raise ConfigError("out must have a name of its own for each picture in field")
         if self.transform is not None and len(self.fields) > 1:
-            raise ConfigError("a transform sees one picture at a time, so they would not crop alike")
+            raise ConfigError(
+                "a transform sees one picture at a time, so they would not crop alike"
+            )
         if self.transform is not None:
             check_callable("transform", self.transform)
             if self.size is not None:
@@ -183,7 +184,9 @@ class DecodeImage(Transform):
         for pictures in groups.values():
             self._decode_pictures(pictures, context, leads)
 
-    def _decode_pictures(self, pictures: list[Picture], context: StageContext, leads: Leads | None) -> None:
+    def _decode_pictures(
+        self, pictures: list[Picture], context: StageContext, leads: Leads | None
+    ) -> None:
         payloads, plans, *_ = zip(*pictures)
         images = self.decode_jpegs(payloads, plans, context) if plans[0] else plans
         for (data, _, seed, item, holder, slot), image in zip(pictures, images):

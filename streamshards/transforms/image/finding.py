@@ -35,5 +35,3 @@ def unnamed_images(sample: dict[str, Any]) -> list[str]:
 def _holds_images(field: str, data: Any) -> bool:
     first = data[0] if isinstance(data, list) and data else data
     return field in ("image", "images") or (isinstance(first, bytes) and bool(format_of(first)))
-
-

@@ -6,7 +6,6 @@ import re
 import shutil
 import struct
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,7 +75,10 @@ def table_of_file(url: str, field: str) -> IdTable:
             version = ascii(file.head())
             if (path := local_path(url)) is None:
                 copy = cached_file(
-                    "ids", url_identity(url), version, lambda out: shutil.copyfileobj(file, out, PIECE)
+                    "ids",
+                    url_identity(url),
+                    version,
+                    lambda out: shutil.copyfileobj(file, out, PIECE),
                 )
                 path = str(copy)
         return _table_in(os.path.realpath(path), url.partition("?")[0].lower(), field, version)
@@ -106,7 +108,7 @@ def _table_in(path: str, name: str, field: str, version: str) -> IdTable:
 
 
 def _sorted_uids(array: Any, path: str, version: str) -> Any:
-    """A large file that is sorted already is noted by an empty copy, so as to check it only once."""
+    """A large file that is sorted already gets an empty copy, so that it is checked once."""
     usable = [array.dtype[n] for n in (0, 1)] == [PAIR[0]] * 2 and array.itemsize == PAIR.itemsize
 
     def write(out: Any) -> None:
@@ -185,7 +187,9 @@ def _unspoiled(text: str, line: int) -> str:
 def _checked(values: Iterable[Any]) -> Iterator[str | int]:
     for value in values:
         if isinstance(value, bytes):
-            value = value.decode() if value.isascii() and value.decode().isprintable() else value.hex()
+            value = (
+                value.decode() if value.isascii() and value.decode().isprintable() else value.hex()
+            )
         if isinstance(value, int | np.integer):
             yield int(value)
         elif not isinstance(value, str):

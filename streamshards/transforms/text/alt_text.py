@@ -1,8 +1,6 @@
 """The `alt_text` stage."""
 
 import dataclasses
-import gzip
-import io
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -109,7 +107,7 @@ class AltText(Transform):
             return sample
         record = sample[member]
         if isinstance(record, bytes) or (isinstance(record, str) and record.startswith("{")):
-            record = parse_json(record if type(record) is bytes else record.encode(), self.limits)
+            record = parse_json(record.encode() if isinstance(record, str) else record, self.limits)
         return record if isinstance(record, dict) else {}
 
 

@@ -58,7 +58,11 @@ class Choose(Transform):
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         values, seed = Values(value, self.limits), context.seed(item)
-        found = {name: texts for name in self.weights if (texts := self._texts(values, name, value.get(f"{name}_flags")))}
+        found = {
+            name: texts
+            for name in self.weights
+            if (texts := self._texts(values, name, value.get(f"{name}_flags")))
+        }
         if not found:
             raise BadData(
                 f"each of {list(self.weights)} is absent, empty or flagged; {values.described()}"
