@@ -20,10 +20,16 @@ def is_on_hub(url: str) -> bool:
 
 def connect_hub(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
     """For `hf://` and the Hub's own URLs. requests drops the token when sent to another host."""
+    address, token = hub_request(url)
+    yield from connect_http(address, offset, timeout, scope, token)
+
+
+def hub_request(url: str) -> tuple[str, str | None]:
+    """The address to download from, and the token to send there."""
     store = fsspec.filesystem("hf")
     if url.lower().startswith("hf://"):
         url = _download_url(url, store.endpoint)
-    yield from connect_http(url, offset, timeout, scope, _token(store.token))
+    return url, _token(store.token)
 
 
 def _token(configured: str | bool | None) -> str | None:
