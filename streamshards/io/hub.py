@@ -25,10 +25,11 @@ def connect_hub(url: str, offset: int, timeout: float, scope: CancelScope) -> Co
 
 
 def hub_request(url: str) -> tuple[str, str | None]:
-    """The address to ask, and the token to send."""
+    """The address to download from, and the token to send there."""
     store = fsspec.filesystem("hf")
-    address = _download_url(url, store.endpoint) if url.lower().startswith("hf://") else url
-    return address, _token(store.token)
+    if url.lower().startswith("hf://"):
+        url = _download_url(url, store.endpoint)
+    return url, _token(store.token)
 
 
 def _token(configured: str | bool | None) -> str | None:

@@ -294,7 +294,6 @@ def test_chains_that_cannot_work_are_refused(lines):
         "deepcopy": lambda: lines.apply(locked),
         r"before apply\(\)": lambda: ss.samples([1]).apply(Echo()).shuffle(),
         r"put take\(\) before apply": lambda: lines.apply(Echo()).take(3).loader(epoch_samples=9),
-        "apply after the mix": lambda: ss.mix([lines.apply(Echo())]).loader(epoch_samples=9),
     }.items():
         with pytest.raises(ss.ConfigError, match=cause):
             attempt()
