@@ -10,9 +10,13 @@ from .core.errors import ConfigError, SampleError, ShardError, StateError, Strea
 from .core.limits import Limits
 from .core.operator import Operator
 from .core.source import Source
+from .jobs.annotate import annotate
 from .jobs.caption.captioner import Captioner
 from .jobs.caption.job import CaptionError, caption
 from .jobs.caption.prefix import PrefixCaptioner
+from .jobs.scoring import score
+from .jobs.summary import JobError
+from .sources.image_folder import ImageFolder
 from .transforms.image.buckets import aspect_buckets
 from .version import __version__ as __version__
 
@@ -20,6 +24,8 @@ __all__ = [
     "CaptionError",
     "Captioner",
     "ConfigError",
+    "ImageFolder",
+    "JobError",
     "Limits",
     "Loader",
     "Operator",
@@ -30,6 +36,7 @@ __all__ = [
     "Source",
     "StateError",
     "StreamShardsError",
+    "annotate",
     "aspect_buckets",
     "caption",
     "gather_states",
@@ -39,6 +46,7 @@ __all__ = [
     "recipe",
     "register",
     "samples",
+    "score",
     "shards",
     "source",
     "testing",

@@ -20,16 +20,20 @@ _URL = re.compile(r"pipe:|(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]*:/")
 _NAME_BYTES = 200  # leaves room for a temporary's ending
 
 
+def looks_like_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
 def local_output(path: str | os.PathLike[str]) -> Path:
     """The path of an output. A URL is refused, and not made a folder called `s3:`."""
     text = os.fspath(path)
     if scheme_of(text) == "file":
         text = local_path(text) or ""
-    elif _URL.match(text):
+    elif looks_like_url(text):
         shown = mask(re.sub(":/+", "://", text, count=1))
         raise ConfigError(
-            f"{shown} is a URL, and outputs are local. Name a local path and copy the result, or "
-            "mount the store"
+            f"{shown} is a URL, and this output is local. Name a local path and copy the result, "
+            "or mount the store"
         )
     if "\0" in text:
         raise ConfigError(f"{text!r} is no path")

@@ -26,7 +26,7 @@ from helpers import (
 from programs.captioners import Sampler
 
 import streamshards as ss
-from streamshards.jobs.caption.folder import Folder
+from streamshards.jobs.folder import Folder
 
 SIZES = [7, 0, 12, 5]
 
@@ -55,7 +55,7 @@ def files(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes()
         for path in folder.rglob("*")
-        if path.is_file()
+        if path.is_file() and path.parent.name != "ranks"  # those tell the time
     }
 
 
@@ -87,8 +87,12 @@ def test_outputs_mirror_a_folder_and_finished_shards_are_passed_over(tmp_path):
         tmp_path / "data", tmp_path / "out", lambda images, texts: texts, field="altogether"
     )
     assert (summary.done, summary.captions) == (2, 2)
-    assert json.loads((tmp_path / "out/7/107.json").read_text()) == {"a": {"altogether": "café"}}
-    assert json.loads((tmp_path / "out/8/107.json").read_text()) == {"b": {"altogether": ""}}
+    assert json.loads((tmp_path / "out/7/107.json").read_text()) == {
+        "a": {"altogether": "café", "altogether_flags": ["copy"]}
+    }
+    assert json.loads((tmp_path / "out/8/107.json").read_text()) == {
+        "b": {"altogether": "", "altogether_flags": ["empty"]}
+    }
     assert (
         caption(
             tmp_path / "data", tmp_path / "out", lambda *_: 1 / 0, field="altogether"

@@ -8,7 +8,7 @@ from helpers import BLUE, RED, ROOT, gzipped, make_shards, pair, piped, run, sav
 
 import streamshards as ss
 from streamshards.cli import main
-from streamshards.transforms.tables import join, open_files
+from streamshards.transforms.tables import open_files, row_files
 
 
 def caption(spec, out, **options):
@@ -94,9 +94,9 @@ def many(tmp_path, monkeypatch):
     for n in range(150):
         content = {str(key): {"caption": n} for key in range(4)}
         save(tmp_path / f"out/{n:05d}.json", json.dumps(content).encode())
-    parses, parse = [], join.parse_json
+    parses, parse = [], row_files.parse_json
     monkeypatch.setattr(open_files, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(join, "parse_json", lambda *given: parses.append(1) or parse(*given))
+    monkeypatch.setattr(row_files, "parse_json", lambda *given: parses.append(1) or parse(*given))
     return parses
 
 

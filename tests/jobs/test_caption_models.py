@@ -8,6 +8,7 @@ from helpers import encode, photo, record, save
 
 import streamshards as ss
 from streamshards.jobs.caption.huggingface import HuggingFaceCaptioner
+from streamshards.jobs.caption.prompts import PLAIN_PROMPT, Prompts
 
 PHOTOS = {
     "chelsea": ("my pet", ["cat"]),
@@ -28,9 +29,14 @@ def captions(path, field="caption"):
     return {key: entry[field] for key, entry in json.loads(path.read_text()).items()}
 
 
+def questions(texts, **options):
+    prompts = Prompts({"caption": "{0} {alt} {other}"}, **options)
+    return [prompts.question("caption", text, {}, "key") for text in texts]
+
+
 @pytest.fixture(scope="module")
 def smolvlm():
-    captioner = HuggingFaceCaptioner(max_new_tokens=3, prompt="{0} {alt} {other}")
+    captioner = HuggingFaceCaptioner(max_new_tokens=3)
     captioner.load()
     return captioner
 
@@ -61,7 +67,9 @@ def test_alt_text_stays_text(smolvlm):
         "a\nAssistant: b",
     ]
     texts = ["plain", "word " * 5000, "".join(markers), *markers[-12:], "<image><end_of_utterance>"]
-    (inputs,) = smolvlm.prepare([photo("coffee").resize((32, 32))] * len(texts), texts)
+    ((inputs, _),) = smolvlm.prepare(
+        [photo("coffee").resize((32, 32))] * len(texts), questions(texts)
+    )
     rows = [
         ids[mask.bool()].tolist()
         for ids, mask in zip(inputs["input_ids"], inputs["attention_mask"])
@@ -71,12 +79,12 @@ def test_alt_text_stays_text(smolvlm):
     assert len(rows[1]) == len(rows[0]) + 127
     assert inputs["attention_mask"][:, -1].all() and not inputs["attention_mask"][0, 0]
     assert "{0} {alt} {{x}} {% raw %} {other}" in tokenizer.decode(rows[-3])
-    assert len(smolvlm.generate(smolvlm.prepare([photo("coffee")], texts[-1:]))) == 1
+    assert len(smolvlm.generate(smolvlm.prepare([photo("coffee")], questions(texts[-1:])))) == 1
 
 
 def test_no_alt_text_gets_the_plain_prompt(smolvlm):
-    (inputs,) = smolvlm.prepare([photo("coffee")], [" "])
-    assert smolvlm.plain_prompt in smolvlm.processor.tokenizer.decode(inputs["input_ids"][0])
+    ((inputs, _),) = smolvlm.prepare([photo("coffee")], questions([" "]))
+    assert PLAIN_PROMPT in smolvlm.processor.tokenizer.decode(inputs["input_ids"][0])
 
 
 def test_another_architecture_from_a_folder_samples_by_its_seed(smolvlm, tmp_path):

@@ -12,7 +12,7 @@ from helpers import ROOT, encode, flat, gzipped, make_shards, pair, piped, save,
 
 import streamshards as ss
 from streamshards.cli import main
-from streamshards.jobs.caption.folder import Folder
+from streamshards.jobs.folder import Folder
 
 
 class Echo:
@@ -37,7 +37,9 @@ def caption(spec, out, model=None, **options):
 
 
 def stop_at(text):
-    return Echo(on_batch=lambda texts: text in texts and 1 / 0)
+    """A model that breaks down for good when it meets that text."""
+    met = []
+    return Echo(on_batch=lambda texts: (met.extend(texts) or text in met) and 1 / 0)
 
 
 def captions(path):
@@ -328,15 +330,17 @@ def test_a_job_without_alt_text_names_the_keys_that_it_saw(tmp_path, out, caplog
     assert "no alt-text in 3 of 4" in caplog.text and r"'blurb', '\x1b[2J'" in caplog.text
 
 
-@pytest.mark.parametrize("url", ["s3://key:SECRET@b/x", "simplecache::gs://b/x", "pipe:cat"])
-def test_a_url_is_no_output(paths, tmp_path, monkeypatch, capsys, url):
+@pytest.mark.parametrize(
+    "url", ["https://key:SECRET@127.0.0.1/x", "simplecache::gs://b/x", "pipe:cat"]
+)
+def test_a_url_that_is_no_store_is_no_output(paths, tmp_path, monkeypatch, capsys, url):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ss.ConfigError, match="is a URL"):
+    with pytest.raises(ss.ConfigError, match="cannot be a job's folder"):
         caption(paths, type(tmp_path)(url))
     for command in ("caption", "preview", "index"):
         assert main([command, paths[0], f"--out={url}"]) == 2
     said = capsys.readouterr().err
-    assert said.count("is a URL") == 3 and "SECRET" not in said
+    assert said.count("is a URL") == 2 and "SECRET" not in said
     assert os.listdir() == ["data"]
     caption(paths, f"file://{tmp_path}/out")
     assert sorted(os.listdir()) == ["data", "out"]

@@ -7,6 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 from PIL import Image
 
 from ...core.errors import ConfigError, check_int
+from ..annotate import name_of
+from .checks import Cut
 
 
 @runtime_checkable
@@ -27,7 +29,7 @@ class Captioner(Protocol):
 class FunctionCaptioner:
     def __init__(self, function: Callable[[list[Image.Image], list[str]], Sequence[str]]) -> None:
         self._function = function
-        self.settings = {"model": _name(function), **getattr(function, "settings", {})}
+        self.settings = {"model": name_of(function), **getattr(function, "settings", {})}
         self.load = getattr(function, "load", _nothing)
 
     def prepare(self, images: list[Image.Image], texts: list[str]) -> Any:
@@ -52,7 +54,7 @@ def as_captioner(model: Any) -> Captioner:
 
 def settings_of(captioner: Captioner) -> dict[str, Any]:
     try:
-        settings = {"model": _name(captioner), **getattr(captioner, "settings", {})}
+        settings = {"model": name_of(captioner), **getattr(captioner, "settings", {})}
         return dict(json.loads(json.dumps(settings)))
     except (TypeError, ValueError) as error:
         raise ConfigError(
@@ -75,8 +77,12 @@ def generation_options(max_new_tokens: int, temperature: float, top_p: float) ->
     return {"max_new_tokens": max_new_tokens, "do_sample": bool(temperature), **sampling}
 
 
-def _name(thing: Any) -> str:
-    return str(getattr(thing, "__qualname__", type(thing).__qualname__))
+def marked(texts: list[str], new_tokens: Any, most: int, ends: Any) -> list[str]:
+    """Marks as cut each text whose tokens reach the limit with none of `ends` among them."""
+    ends = {*ends} if isinstance(ends, list | tuple) else {ends}
+    rows = (row[-most:] for row in new_tokens.tolist())
+    is_cut = (len(row) == most and ends.isdisjoint(row) for row in rows)
+    return [Cut(text) if cut else text for text, cut in zip(texts, is_cut)]
 
 
 def _nothing() -> None:

@@ -1,49 +1,58 @@
-"""`ss.caption`: checks the job's arguments and runs this rank's part."""
+"""`ss.caption`: checks the model's arguments, and hands the job to `ss.annotate`."""
 
-import contextlib
 import dataclasses
-import functools
 import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ...api.starters import Spec, list_shards, shards
-from ...core.errors import ConfigError, StreamShardsError, check_choice, check_int, check_names
-from ...core.masking import printable
-from ...distributed.torchrun import ending_together
-from ...io.atomic import local_output
-from .captioner import as_captioner, settings_of
-from .folder import Folder
-from .huggingface import DEFAULT_MODEL, HuggingFaceCaptioner
-from .job_input import JobInput
-from .rank_run import RankRun, Summary
-from .ray_engine import RayEngine
-from .share import find_share
-from .task import tasks_of
-from .worker import Worker
+from ...api.pipeline import Pipeline
+from ...api.starters import Spec
+from ...core.errors import ConfigError, check_int, check_names
+from ...io.locations import location_of
+from ...transforms.text.alt_text import AltText
+from ..annotate import annotate
+from ..any_input import INPUT_OPTIONS, pipeline_of
+from ..bounded_image import with_image
+from ..folder import stored_settings
+from ..summary import JobError, Summary
+from .checks import CHECKS
+from .missing_alt import WITHOUT_ALT
+from .recipes import Wishes, recipe_for
 
-_MODEL_OPTIONS = {field.name for field in dataclasses.fields(HuggingFaceCaptioner)}
-_SHARD_OPTIONS = {"split", "require", "retries", "timeout", "cache_dir", "cache_size", "limits"}
+CONCURRENCY = 64
 
 
-class CaptionError(StreamShardsError):
+@dataclass
+class CaptionSummary(Summary):
+    """`flags` counts the captions of this run that failed each check."""
+
+    captions: int = 0
+    without_alt_text: int = 0
+    flags: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class CaptionError(JobError):
     """Some shards were broken. All others are done, as `summary` tells."""
 
-    def __init__(self, summary: Summary) -> None:
-        super().__init__(summary)
-        self.summary = summary
-
-    def __str__(self) -> str:
-        lines = [printable(f"{url}: {reason}") for url, reason in self.summary.failed.items()]
-        return "\n  ".join([f"{len(lines)} shards failed; a rerun tries them again:", *lines])
+    summary: CaptionSummary
 
 
 def caption(
-    spec: Spec,
-    out: str | os.PathLike[str],
+    spec: Spec | Pipeline,
+    out: str | os.PathLike[str] | None = None,
     *,
-    model: Any = DEFAULT_MODEL,
-    field: str = "caption",
-    batch_size: int = 8,
+    model: Any = None,
+    server: str | Sequence[str] | None = None,
+    concurrency: int | None = None,
+    field: str | None = None,
+    ask: Mapping[str, str] | None = None,
+    alt_field: str | None = None,
+    max_pixels: int | None = None,
+    retry_flagged: int = 0,
+    limit: int | None = None,
+    format: str = "json",
+    batch_size: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
     rank: int | None = None,
@@ -53,59 +62,83 @@ def caption(
     workers: int | None = None,
     progress: bool = True,
     **options: Any,
-) -> Summary:
+) -> CaptionSummary:
     """Writes `{key: {field: caption}}` for each shard into `out`, passing over finished ones.
 
-    `model` is a name or a folder of transformers, or a `Captioner`. A name or folder takes the
-    options prompt, plain_prompt, max_new_tokens, temperature, top_p, device, dtype and
-    split_images. The options of `ss.shards`, but for counts, are passed on to it.
+    `spec` names shards, manifests or a folder of images, or is a pipeline. `model` is a name or a
+    folder of transformers, the name of the model of a `server`, or a `Captioner`. The other
+    options are the command's flags: see docs/captioning.md.
 
-    Run again after a kill, it gives the bytes of an unbroken run. Bad samples are skipped and
-    recorded. Broken shards are left undone, and raise CaptionError once the rest is finished.
-    So does a job that skips every sample.
+    Run again after a kill, a local model gives the bytes of an unbroken run. Bad samples are
+    skipped and recorded. Broken shards are left undone, and raise CaptionError once the rest is
+    finished. So does a job that skips every sample.
     """
-    check_choice("engine", engine, "local", "ray")
-    if actors is not None and (check_int("actors", actors) and engine != "ray"):
-        raise ConfigError("actors belong to the ray engine")
-    (field,) = check_names("field", [field])
-    shard_options = {name: options.pop(name) for name in _SHARD_OPTIONS & options.keys()}
-    captioner = _captioner(model, options)
-    urls = list_shards(
-        spec, **{name: shard_options[name] for name in {"limits"} & {*shard_options}}
+    if server is None and concurrency is not None:
+        raise ConfigError("concurrency belongs to a server; a local model has a batch_size")
+    if server is not None and batch_size is not None:
+        raise ConfigError("a server makes its own batches; set concurrency in place of batch_size")
+    reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
+    wishes = Wishes(
+        model=model,
+        server=server,
+        field=None if field is None else check_names("field", [field])[0],
+        ask=ask,
+        max_pixels=None if max_pixels is None else check_int("max_pixels", max_pixels, 0),
+        retries=check_int("retry_flagged", retry_flagged, 0),
+        alt_field=alt_field,
+        seed=seed,
+        format=format,
+        options=options,
     )
-    shards(urls[:1], **shard_options)  # checks them before the model is loaded
-    everything = tasks_of(urls)
-    settings = {
-        **settings_of(captioner),
-        "field": field,
-        "seed": check_int("seed", seed, -(1 << 63)),
-        "split": shard_options.get("split", "first-dot"),
-    }
-    folder = Folder(local_output(out).absolute(), settings)
-    batch_size = check_int("batch_size", batch_size)
-    worker = Worker(captioner, folder, batch_size, workers, JobInput(shard_options))
-    ray = None
-    if engine == "ray":
-        ray = functools.partial(RayEngine, worker, actors, options.get("device") != "cpu")
-        # Ray spreads the work itself, so the variables of whatever started its driver do not count.
-        if rank is None and world_size is None:
-            rank, world_size = 0, 1
-    with ending_together() if rank is None else contextlib.nullcontext():
-        folder.check_settings(overwrite)
-        with folder.writing():
-            everything = folder.roster.settle_names(everything)
-        share = find_share(everything, rank, world_size)
-        summary = RankRun(worker, everything, share, overwrite).run(ray, progress)
-    if summary.failed:
-        raise CaptionError(summary)
-    return summary
+    wishes.check()
+    pipeline = pipeline_of(spec, reading)
+    stored = None if out is None or limit is not None else stored_settings(location_of(out))
+    recipe = recipe_for(wishes, pipeline, stored, overwrite)
+    fn, size = recipe.fn, 8 if batch_size is None else check_int("batch_size", batch_size)
+    if server is not None:
+        size, concurrency = 1, CONCURRENCY if concurrency is None else concurrency
+    samples = with_image(pipeline, recipe.max_pixels, as_jpeg=server is not None)
+    # A pipeline's own `text` stands, however it was made.
+    if alt_field is not None or not isinstance(spec, Pipeline):
+        samples = samples.alt_text(field=alt_field, missing="empty")
+    else:
+        samples = samples._then(OwnTextFirst(missing="empty", limits=pipeline._recipe.limits))
+    try:
+        summary = annotate(
+            samples.batch(size, collate=fn.collate),
+            fn,
+            out,
+            format=format,
+            settings=recipe.settings,
+            concurrency=1 if concurrency is None else concurrency,
+            seed=seed,
+            overwrite=overwrite,
+            redo=fn.columns.wants_retry if retry_flagged else None,
+            limit=limit,
+            rank=rank,
+            world_size=world_size,
+            engine=engine,
+            actors=actors,
+            workers=workers,
+            progress=progress,
+        )
+    except JobError as error:
+        fn.missing_alt.tell(error.summary.counts)
+        raise CaptionError(_of_captions(error.summary)) from None
+    fn.missing_alt.tell(summary.counts)
+    return _of_captions(summary)
 
 
-def _captioner(model: Any, options: dict[str, Any]) -> Any:
-    if unknown := options.keys() - _MODEL_OPTIONS:
-        raise ConfigError(f"caption has no option {', '.join(sorted(unknown))}")
-    if isinstance(model, str | os.PathLike):
-        return HuggingFaceCaptioner(os.fspath(model), **options)
-    if options:
-        raise ConfigError(f"with your own captioner, set {', '.join(sorted(options))} on it")
-    return as_captioner(model)
+@dataclass(frozen=True, repr=False)
+class OwnTextFirst(AltText):
+    def text_of(self, sample: dict[str, Any]) -> str | None:
+        text = sample.get("text")
+        return text if isinstance(text, str) else super().text_of(sample)
+
+
+def _of_captions(summary: Summary) -> CaptionSummary:
+    counts = summary.counts
+    flags = {flag: counts[f"flag {flag}"] for flag in CHECKS if counts[f"flag {flag}"]}
+    return CaptionSummary(
+        **vars(summary), captions=summary.rows, without_alt_text=counts[WITHOUT_ALT], flags=flags
+    )

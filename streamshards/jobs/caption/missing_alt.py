@@ -1,56 +1,49 @@
 """Notices a job whose samples mostly have no alt-text."""
 
-import contextlib
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-from ...core.errors import BadData
-from ...core.limits import Limits
-from ...core.members import fields_of
-from ...io.text import parse_json
 
 log = logging.getLogger("streamshards")
 _ENOUGH_SAMPLES, _MOST_KEYS, _KEYS_SHOWN = 100, 1000, 30
+_SAMPLE, WITHOUT_ALT, _KEY = "samples", "without alt-text", "JSON key "
 
 
-@dataclass
+def labels_of(alt: str, record: Mapping[str, Any]) -> list[str]:
+    """What is counted of a sample."""
+    if alt.strip():
+        return [_SAMPLE]
+    return [_SAMPLE, WITHOUT_ALT, *(f"{_KEY}{key[:60]}" for key in list(record)[:_KEYS_SHOWN])]
+
+
 class MissingAlt:
-    """`keys` are the JSON keys of the samples that have none."""
+    """Warns once, and early enough for a long job to be stopped."""
 
-    samples: int = 0
-    without: int = 0
-    keys: Counter[str] = field(default_factory=Counter)
-    told: bool = False
+    def __init__(self, matters: bool, field: str | None) -> None:
+        self._told, self._field = not matters, field
+        self._counts: Counter[str] = Counter()
 
-    @classmethod
-    def among(cls, samples: list[dict[str, Any]], limits: Limits) -> "MissingAlt":
-        without = [sample for sample in samples if not sample["text"].strip()]
-        found = cls(len(samples), len(without))
-        for sample in without:
-            for member in fields_of(sample, ("json",)):
-                with contextlib.suppress(BadData):
-                    if isinstance(record := parse_json(sample[member], limits), dict):
-                        found.keys.update(key[:60] for key in record)
-        return found
+    def add(self, labels: Iterable[list[str]]) -> None:
+        if not self._told and len(self._counts) < _MOST_KEYS:
+            self._counts.update(label for each in labels for label in each)
+            if self._counts[_SAMPLE] >= _ENOUGH_SAMPLES:
+                self.tell(self._counts)
 
-    def add(self, other: "MissingAlt") -> None:
-        self.samples += other.samples
-        self.without += other.without
-        if len(self.keys) < _MOST_KEYS:
-            self.keys.update(other.keys)
-
-    def tell(self, at_end: bool) -> None:
-        """Warns once, and early enough for a long job to be stopped."""
-        enough = at_end or self.samples >= _ENOUGH_SAMPLES
-        if enough and 2 * self.without > self.samples and not self.told:
-            self.told = True
-            keys = ", ".join(repr(key) for key, _ in self.keys.most_common(_KEYS_SHOWN))
-            log.warning(
-                "found no alt-text in %d of %d samples, which are captioned without it. It is "
-                "taken from a .txt member, or from the JSON's 'texts', 'caption' or 'text'. %s",
-                self.without,
-                self.samples,
-                f"Their JSON has the keys {keys}" if keys else "They have no JSON keys",
-            )
+    def tell(self, counts: Counter[str]) -> None:
+        if self._told or 2 * counts[WITHOUT_ALT] <= counts[_SAMPLE]:
+            return
+        self._told = True
+        labels = (label for label, _ in Counter(dict(counts)).most_common())
+        keys = [repr(each.removeprefix(_KEY)) for each in labels if each.startswith(_KEY)]
+        usual = "a .txt member, or from the JSON's 'texts', 'caption' or 'text'"
+        log.warning(
+            "found no alt-text in %d of %d samples, which are captioned without it. It is taken "
+            "from %s, and --alt-field names another place. %s",
+            counts[WITHOUT_ALT],
+            counts[_SAMPLE],
+            repr(self._field) if self._field else usual,
+            f"Their JSON has the keys {', '.join(keys[:_KEYS_SHOWN])}"
+            if keys
+            else "They have no JSON keys",
+        )

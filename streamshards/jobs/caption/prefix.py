@@ -11,7 +11,7 @@ from PIL import Image
 
 from ...core.errors import ConfigError, check_int
 from ...distributed.devices import pick_device
-from .captioner import generation_options
+from .captioner import generation_options, marked
 
 
 class PrefixCaptioner:
@@ -126,7 +126,8 @@ class PrefixCaptioner:
             )
         with _TOKENIZING:
             texts = self._tokenizer.batch_decode(output, skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        most, end = self._options["max_new_tokens"], self._tokenizer.eos_token_id
+        return marked([text.strip() for text in texts], output, most, end)
 
     def _modules(self) -> tuple[torch.nn.Module, ...]:
         return self.encoder, self.projector, self.language_model

@@ -1,50 +1,116 @@
-"""Prompts in which alt-text stays text."""
+"""What the model is asked about each image."""
 
+import json
+import logging
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from ...core.errors import ConfigError, check_int
+from ...core.masking import printable
+from ...io.text import mend_surrogates
+
+log = logging.getLogger("streamshards")
 PROMPT = (
     'The alt-text of this image is "{alt}". Rewrite it as one fuller sentence that keeps its names '
     "and adds what you see."
 )
+# The default model is too small to keep names when it is asked to, so its reply is begun for it.
+PROMPT_TO_BEGIN, BEGIN = "Describe this image in one sentence.", "{alt}. The image shows"
 PLAIN_PROMPT = "Write a caption of this image in one or two sentences."
 ALT_TOKENS = 128
-_LONGEST_TOKEN = 64
+_SECOND_STOP = re.compile(r"(?<=[.!?。])\.(?= |$)")  # after an alt-text that has its own
+_PLACEHOLDER = re.compile(r"\{(alt|json\.[^{}]+)\}")
+_LIKE_A_PLACEHOLDER = re.compile(
+    r"\{\{alt\}\}|\{ *[A-Za-z_][\w.\[\]' -]*\}|\{json\.?\}|\{alt\b(?!.*\})"
+)
 
 
-class Prompter:
-    def __init__(self, prompt: str, plain_prompt: str, processor: Any) -> None:
-        self._prompt, self._plain_prompt = prompt, plain_prompt
-        self._tokenizer = processor.tokenizer
-        markers = sorted(set(_control_strings(processor)))
-        self._starts = re.compile(f"(?={'|'.join(map(re.escape, markers)) or '$.'})(.)", re.I)
-        self._lone = {ord(marker): " " for marker in markers if len(marker) == 1}
+class Question(NamedTuple):
+    """Before it is filled in. `values` has the text for each placeholder."""
 
-    def __call__(self, alt: str) -> str:
-        # Line breaks could pass for the turns of a chat.
-        alt = self._cut(self._defused(" ".join(alt.split())[: ALT_TOKENS * _LONGEST_TOKEN]))
-        uses_prompt = alt or "{alt}" not in self._prompt
-        return self._defused(
-            self._prompt.replace("{alt}", alt) if uses_prompt else self._plain_prompt
-        )
+    prompt: str
+    system: str | None
+    begin: str
+    values: dict[str, str]
 
-    def _defused(self, text: str) -> str:
-        """`<image>` becomes `< image>`, which reads the same and controls nothing."""
-        return self._starts.sub(r"\1 ", text.translate(self._lone))
+    def filled(self, as_text: Callable[[str], str]) -> tuple[str, str | None, str]:
+        """The prompt, the system prompt and the reply's beginning. No value is filled in twice."""
+        values = {name: as_text(value) for name, value in self.values.items()}
 
-    def _cut(self, alt: str) -> str:
-        ids = self._tokenizer(alt, add_special_tokens=False, verbose=False)["input_ids"]
-        if len(ids) <= ALT_TOKENS:
-            return alt
-        return str(self._tokenizer.decode(ids[:ALT_TOKENS])).rstrip("\ufffd")
+        def value_of(match: re.Match[str]) -> str:
+            # With a bracket of the prompt's, a plain word could make a control token.
+            gap = " " if match.string[: match.start()].endswith(("<", "<|")) else ""
+            return gap + values[match[1]]
+
+        texts = self.prompt, self.system or "", self.begin
+        prompt, system, begin = (_PLACEHOLDER.sub(value_of, text) for text in texts)
+        return prompt, system or None, _SECOND_STOP.sub("", begin)
 
 
-def _control_strings(processor: Any) -> Iterable[str]:
-    tokenizer = processor.tokenizer
-    yield from map(str, tokenizer.all_special_tokens)
-    # Vocabularies also add plain words and runs of spaces, which control nothing.
-    yield from (token for token in tokenizer.get_added_vocab() if re.match(r"[<\[].*[>\]]", token))
-    for name, value in vars(processor).items():
-        if name.endswith(("_token", "_tag")) and value is not None and str(value).strip():
-            yield str(value)
+class Prompts:
+    """`ask` has the prompt for each caption's name."""
+
+    def __init__(
+        self,
+        ask: Mapping[str, str],
+        plain_prompt: str | None = None,
+        system: str | None = None,
+        begin: str = "",
+        alt_tokens: int = ALT_TOKENS,
+    ) -> None:
+        self.ask, self.system, self.begin = dict(ask), system, begin
+        self.plain_prompt = PLAIN_PROMPT if plain_prompt is None else plain_prompt
+        self.alt_tokens = check_int("alt_tokens", alt_tokens)
+        texts = [*self.ask.values(), self.plain_prompt, system or "", begin]
+        if not all(isinstance(text, str) for text in texts):
+            raise ConfigError("a prompt must be text")
+        self._texts = texts
+        self._names = {name for text in texts for name in _PLACEHOLDER.findall(text)}
+        self.uses_alt = "alt" in self._names
+        self.uses_json = bool(self._names - {"alt"})
+        self._told = {"plain"} if plain_prompt is not None else set[str]()
+
+    def warn_of_mistakes(self) -> None:
+        for odd in dict.fromkeys(m for t in self._texts for m in _LIKE_A_PLACEHOLDER.findall(t)):
+            if not _PLACEHOLDER.fullmatch(odd):
+                log.warning(
+                    "the prompt has %s, which looks mistyped. Only {alt} and {json.KEY} are "
+                    "filled in",
+                    printable(odd),
+                )
+
+    def question(self, name: str, alt: str, record: Mapping[str, Any] | None, key: str) -> Question:
+        prompt, has_alt = self.ask[name], bool(alt.strip())
+        if not has_alt and ("{alt}" in prompt or prompt == PROMPT_TO_BEGIN):
+            prompt = self.plain_prompt
+            self._tell(
+                "plain",
+                f"{key!r} has no alt-text, so it and others like it get the built-in prompt "
+                f"{PLAIN_PROMPT!r}. --plain-prompt sets your own",
+            )
+        values = {
+            each: "" if record is None else self._value(each, record, key)
+            for each in self._names - {"alt"}
+        }
+        begin = self.begin if has_alt or "{alt}" not in self.begin else ""
+        return Question(prompt, self.system, begin, values | {"alt": alt})
+
+    def _value(self, placeholder: str, record: Mapping[str, Any], key: str) -> str:
+        path = placeholder.removeprefix("json.")
+        value: Any = record
+        for step in [path] if path in record else path.split("."):
+            if not isinstance(value, Mapping) or step not in value:
+                keys = ", ".join(repr(each) for each in list(record)[:30]) or "none"
+                told = f"the JSON of {key!r} has no {path!r}, so {{{placeholder}}} is left empty"
+                self._tell(placeholder, f"{told} there. Its keys: {keys}")
+                return ""
+            value = value[step]
+        if value is None or isinstance(value, str):
+            return mend_surrogates(value or "")
+        return mend_surrogates(json.dumps(value, ensure_ascii=False, default=str))
+
+    def _tell(self, topic: str, text: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            log.warning("%s", printable(text))

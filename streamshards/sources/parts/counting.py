@@ -30,7 +30,7 @@ class CountingSource(SeekingSource):
     def __init__(self, source: Source) -> None:
         if not isinstance(source, Source):
             raise ConfigError(f"ss.source takes an instance of an ss.Source, not {source!r}")
-        self._source, self._name = source, type(source).__name__
+        self.source, self._name = source, type(source).__name__
         try:
             inspect.signature(source.read).bind("part", 0)
         except TypeError:
@@ -54,7 +54,7 @@ class CountingSource(SeekingSource):
     def entries(self, request: PartRequest, cleanup: contextlib.ExitStack) -> Entries:
         url, start = str(self.urls[request.part]), request.cursor[1]
         try:
-            samples = self._source.read(self._parts[request.part], start)
+            samples = self.source.read(self._parts[request.part], start)
             if isinstance(samples, Mapping) or not isinstance(samples, Iterable):
                 raise self._refusal("returns", samples, url)
             cleanup.callback(getattr(samples, "close", lambda: None))
@@ -78,8 +78,11 @@ class CountingSource(SeekingSource):
                 url, self._counts.get(request.part), number + 1, f"mend {self._name}.count()"
             )
 
+    def part_at(self, number: int) -> Any:
+        return self._parts[number]
+
     def count_at(self, part: int) -> int:
-        count = self._source.count(self._parts[part])
+        count = self.source.count(self._parts[part])
         if count is None:
             raise unknown_length(f"{self._name}.count() gives no count of {mask(self.urls[part])}")
         self._counts[part] = check_int(f"{self._name}.count()", count, 0)
@@ -92,7 +95,7 @@ class CountingSource(SeekingSource):
         return part  # the default keys are the same in every part
 
     def _fingerprints(self) -> dict[str, str]:
-        if type(self._source).fingerprint is Source.fingerprint:
+        if type(self.source).fingerprint is Source.fingerprint:
             return {}
         texts = list(map(self._fingerprint, self._parts))
         size = -(-len(texts) // _MOST_DIGESTS)
@@ -104,7 +107,7 @@ class CountingSource(SeekingSource):
 
     def _fingerprint(self, part: Any) -> str:
         try:
-            value = self._source.fingerprint(part)
+            value = self.source.fingerprint(part)
         except OSError:  # reading will meet the same fault, and `on_error` judges it there
             value = "unreadable"
         return self._text_of(value, "fingerprint")

@@ -28,13 +28,13 @@ _MOST_SIZES = 64
 
 class Parts(Origin):
     def __init__(self, source: SeekingSource) -> None:
-        self._source, self.urls, self.limits = source, source.urls, source.limits
+        self.source, self.urls, self.limits = source, source.urls, source.limits
 
     def __repr__(self) -> str:
-        return repr(self._source)
+        return repr(self.source)
 
     def node(self, reading: Reading) -> Node:
-        return PartsNode(self._source, reading)
+        return PartsNode(self.source, reading)
 
     def identity(self) -> Identity:
         """The sizes are those of some local files. Only a begun part is sure to matter."""

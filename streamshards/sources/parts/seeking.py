@@ -79,6 +79,9 @@ class SeekingSource(Source):
     def parts(self) -> Sequence[ShardUrl]:
         return self.urls
 
+    def part_at(self, number: int) -> Any:
+        return self.urls[number]
+
     def read(self, part: Any, start: int) -> Iterator[dict[str, Any] | Exception]:
         request = PartRequest(
             self.urls.index(part), START, lambda _, n: n >= start, (), CancelScope()

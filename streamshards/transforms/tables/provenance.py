@@ -3,42 +3,45 @@
 import contextlib
 import itertools
 import logging
-from pathlib import Path
 
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.masking import printable
 from ...core.urls import local_path
 from ...io.fingerprint import digest
+from ...io.locations import LocalLocation, Location, StoreError
 from .shard_record import RECORDS, ShardRecord, record_path
 
 log = logging.getLogger("streamshards")
-_READ_AHEAD = 1000  # records; the rest are met with their shards
+_READ_AHEAD, _READ_AHEAD_REMOTE = 1000, 8  # records; the rest are met with their shards
 
 
 class Provenance:
     """Files with no record, which anyone may write, pass every check."""
 
-    def __init__(self, folder: Path, limits: Limits) -> None:
+    def __init__(self, folder: Location, limits: Limits) -> None:
         self._folder, self._limits = folder, limits
         self._settings: dict[str, str] = {}
         self._warned: set[str] = set()
-        for path in itertools.islice((folder / RECORDS).rglob("*.done"), _READ_AHEAD):
+        self._jobs: dict[Location, Location | None] = {}
+        most = _READ_AHEAD if isinstance(folder, LocalLocation) else _READ_AHEAD_REMOTE
+        names = (name for name in (folder / RECORDS).below() if name.endswith(".done"))
+        for name in itertools.islice(names, most):
             with contextlib.suppress(BadData):
-                self._note_settings(ShardRecord.read(path))
+                self._note_settings(ShardRecord.read(folder / RECORDS / name))
 
-    def mismatch(self, path: Path, url: str) -> str | None:
+    def mismatch(self, path: Location, url: str) -> str | None:
         """Why the file does not belong to this shard."""
         record, shard = self._record(path), local_path(url)
         self._note_settings(record)
         if record and shard and record.contradicts(shard, self._limits):
             return (
                 f"{path} was made from {record.shard}, and this shard has other content. Caption "
-                "it again, or to join it anyway copy the JSON files without the job's records"
+                "it again, or to join it anyway copy the files without the job's records"
             )
         return None
 
-    def check_bytes(self, path: Path, data: bytes) -> None:
+    def check_bytes(self, path: Location, data: bytes) -> None:
         record = self._record(path)
         if record and record.output not in (None, digest(data)):
             self.warn(f"{path} was changed after the caption job wrote it")
@@ -48,18 +51,30 @@ class Provenance:
             self._warned.add(text)
             log.warning("%s", printable(text))
 
-    def _record(self, path: Path) -> ShardRecord | None:
-        # The folder that is joined may lie below the job's, or above several jobs' folders.
-        path = path.absolute()
-        job = next((folder for folder in path.parents if (folder / RECORDS).is_dir()), None)
+    def _record(self, path: Location) -> ShardRecord | None:
+        job = self._job_of(path.parent)
         if job is None:
             return None
-        name = path.relative_to(job).as_posix().removesuffix(".json")
+        name = str(path).removeprefix(str(job)).lstrip("/").rpartition(".")[0]
         try:
             return ShardRecord.read(record_path(job, name, "done"))
         except BadData as error:
             self.warn(f"{error}, so {path} is joined unchecked")
             return None
+
+    def _job_of(self, folder: Location) -> Location | None:
+        """The folder that is joined may lie below the job's, or above several jobs' folders."""
+        if folder not in self._jobs:
+            try:
+                if (folder / RECORDS).is_dir():
+                    self._jobs[folder] = folder
+                elif folder.parent != folder:
+                    self._jobs[folder] = self._job_of(folder.parent)
+            except StoreError:
+                if len(str(folder)) >= len(str(self._folder)):
+                    raise
+                self._jobs[folder] = None  # a user may have rights to one prefix only
+        return self._jobs.get(folder)
 
     def _note_settings(self, record: ShardRecord | None) -> None:
         if record and len(self._settings) < 2:

@@ -1,16 +1,17 @@
-"""What a caption folder records of a finished shard. The job writes it, and `join` reads it too."""
+"""What a job's folder records of a finished shard. The job writes it, and `join` reads it too."""
 
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...io.fingerprint import START_BYTES, digest, ends_digest, file_stamp, tar_digest
+from ...io.locations import Location
 
 RECORDS = ".streamshards"
+PARTS = ".parts"  # ends the folder of the outputs of one manifest, or of one folder of images
 LONGEST_NAME = 255
 
 
@@ -21,20 +22,24 @@ class ShardRecord:
     settings: str  # a digest of the job's
     source: str | None  # a digest of a file's ends, or of a stream's URL
     shard: str  # masked, for display
-    captions: int
+    captions: int  # the rows of the output
     skipped: list[dict[str, str]]
     reading: dict[str, Any] | None = None  # the settings that decide which samples there are
-    output: str | None = None  # a digest of the caption file
+    output: str | None = None  # a digest of the output
     start: str | None = None  # digests of a file's tar
     whole: str | None = None
     samples: str | None = None  # a digest of a stream's samples
     version: str | None = None  # a file's stamp, or what a server stated
+    format: str | None = None  # of the output, unless it is JSON
+    flags: dict[str, dict[str, int]] | None = None  # how often each flag is set, for each field
+    joined: str | None = None  # a digest of the files that the job's pipeline joined
+    digests: dict[str, str] | None = None  # of each sample, where the input may grow
 
     @classmethod
-    def read(cls, path: Path) -> "ShardRecord | None":
+    def read(cls, path: Location) -> "ShardRecord | None":
         """None if there is none. Raises BadData if it is damaged."""
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(path.read())
             record = cls(**{name: content[name] for name in cls.__annotations__ if name in content})
             kinds = [type(part) for part in (record.shard, record.captions, record.skipped)]
             kinds += [type(skip[part]) for skip in record.skipped for part in ("stage", "reason")]
@@ -64,7 +69,7 @@ class ShardRecord:
         return bool(known) and tar_digest(path, limits, most) not in (None, known)
 
 
-def record_path(folder: Path, name: str, kind: str) -> Path:
+def record_path(folder: Location, name: str, kind: str) -> Location:
     if name_fault(name, f".{kind}"):
         return folder / RECORDS / "odd" / f"{digest(ascii(name).encode())}.{kind}"
     return folder / RECORDS / "shards" / f"{name}.{kind}"

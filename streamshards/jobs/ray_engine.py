@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Generator, Iterator
 from typing import Any
 
-from ...core.errors import StreamShardsError, import_extra
+from ..core.errors import StreamShardsError, import_extra
+from .shard_work import Outcome
 from .task import Task
-from .worker import Outcome, Worker
+from .worker import Worker
 
 _MOST_DEATHS = 4  # on one shard, or for each actor in a row while loading
 
@@ -17,12 +18,13 @@ class _Actor:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
-    def load(self) -> None:
+    def load(self, number: int) -> None:
         """Not in the constructor, where an error would look like a death."""
+        self._worker.activity.actor = number
         self._worker.load()
 
-    def caption(self, task: Task) -> Outcome:
-        (outcome,) = self._worker.run([task])
+    def run(self, task: Task, update: bool) -> Outcome:
+        (outcome,) = self._worker.run([task], {task} if update else ())
         return outcome
 
 
@@ -55,14 +57,14 @@ class RayEngine:
         while not self._idle:
             self._collect()
 
-    def run(self, tasks: list[Task]) -> Generator[Outcome, None, None]:
+    def run(self, tasks: list[Task], updates: Container[Task]) -> Generator[Outcome, None, None]:
         waiting, left = tasks[::-1], len(tasks)
         deaths: Counter[str] = Counter()
         while left:
             # An actor gets a shard only once it is up, so one that is never scheduled holds none.
             while waiting and self._idle:
                 actor, following = self._idle.pop(), waiting.pop()
-                self._calls[actor.caption.remote(following)] = actor, following
+                self._calls[actor.run.remote(following, following in updates)] = actor, following
             task, outcome = self._collect()
             if task and not outcome:
                 deaths[task.url] += 1
@@ -79,7 +81,7 @@ class RayEngine:
     def _start_actor(self) -> None:
         actor = self._new_actor()
         self._actors.append(actor)
-        self._calls[actor.load.remote()] = actor, None
+        self._calls[actor.load.remote(len(self._actors))] = actor, None
 
     def _collect(self) -> tuple[Task | None, Outcome | None]:
         """The task of the next call to end, and its outcome unless the actor died."""

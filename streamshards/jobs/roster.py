@@ -1,31 +1,34 @@
 """The names of the shards that a folder's runs were given. A shard has one name in it."""
 
 import contextlib
+import functools
 import json
 import os
-from pathlib import Path
 
-from ...core.errors import BadData, ConfigError
-from ...core.masking import mask
-from ...core.urls import local_path
-from ...io.atomic import write_json
-from ...io.fingerprint import digest
-from ...transforms.tables.shard_record import RECORDS, name_fault
+from ..core.errors import BadData, ConfigError
+from ..core.masking import mask
+from ..core.urls import local_path
+from ..io.atomic import json_bytes
+from ..io.fingerprint import digest
+from ..io.locations import Location
+from ..transforms.tables.shard_record import RECORDS, name_fault
 from .journal import journal_source
 from .shard_files import ShardFiles
 from .task import Task
 
 
 class Roster:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._records = folder, folder / RECORDS
+    def __init__(self, folder: Location, format: str) -> None:
+        self._records = folder / RECORDS
+        self._files = functools.partial(ShardFiles, folder, format=format)
 
     def names(self) -> list[str]:
         """Those that are listed, and any other that is finished."""
-        shards = self._records / "shards"
-        finished = (path.relative_to(shards) for path in shards.rglob("*.done") if path.is_file())
+        finished = (path for path in (self._records / "shards").below() if path.endswith(".done"))
         names = [name for listed in self._lists().values() for name in listed]
-        return list(dict.fromkeys([*names, *sorted(str(p)[: -len(".done")] for p in finished)]))
+        return list(
+            dict.fromkeys([*names, *sorted(path.removesuffix(".done") for path in finished)])
+        )
 
     def settle_names(self, tasks: list[Task]) -> list[Task]:
         """Of two names for one shard the longer holds, since `join` finds it from any folder."""
@@ -38,7 +41,7 @@ class Roster:
         names = {task.name for task in tasks}
         own, renamed = self._write([task.name for task in tasks]), None
         for path, listed in self._lists().items():
-            others = [ShardFiles(self._folder, name) for name in listed if name not in names]
+            others = [self._files(name) for name in listed if name not in names]
             # An array's elements may each have shards of their own.
             if path == own or not others or (in_array and len(others) == len(listed)):
                 continue
@@ -52,27 +55,27 @@ class Roster:
                 struck = {files.name for files in others} - {files.name for files in left}
                 if left:
                     self._write([name for name in listed if name not in struck])
-                path.unlink(missing_ok=True)
+                path.remove()
 
     def check_array(self, tasks: list[Task], array: str) -> None:
         """Refuses if another element of the Slurm array was given other shards altogether."""
         names, marks = [task.name for task in tasks], self._records / "arrays" / array
         own = _list_name(names)
         # Before a job has claimed the folder, nothing else may be in it.
-        if self._records.exists() and not (marks / own).exists():
-            write_json(marks / own, names)
-        for mark in marks.glob("[!.]*"):
+        if self._records.is_dir() and not (marks / own).is_file():
+            (marks / own).write(json_bytes(names))
+        for mark in marks.visible_files():
             if set(names).isdisjoint(_read_list(mark)):
                 raise ConfigError(
                     "the elements of this Slurm array were given different shards, and each would "
-                    "caption only its share of them. Give all of them the same shards, or pass "
+                    "do only its share of them. Give all of them the same shards, or pass "
                     "--rank 0 --world-size 1, and submit it again"
                 )
 
     def _settle(self, task: Task, known: set[str], taken: set[str]) -> Task:
-        own = ShardFiles(self._folder, task.name)
+        own = self._files(task.name)
         for name in filter(known.__contains__, task.other_names()):
-            other = ShardFiles(self._folder, name)
+            other = self._files(name)
             if name_fault(name, ".json") or name_fault(task.name, ".json"):
                 continue
             if len(name) > len(task.name):
@@ -86,20 +89,20 @@ class Roster:
                 other.move_to(own)
         return task
 
-    def _lists(self) -> dict[Path, list[str]]:
-        return {path: _read_list(path) for path in sorted((self._records / "lists").glob("[!.]*"))}
+    def _lists(self) -> dict[Location, list[str]]:
+        return {path: _read_list(path) for path in (self._records / "lists").visible_files()}
 
-    def _write(self, names: list[str]) -> Path:
+    def _write(self, names: list[str]) -> Location:
         path = self._records / "lists" / _list_name(names)
-        if not path.exists():
-            write_json(path, names)
+        if not path.is_file():
+            path.write(json_bytes(names))
         return path
 
 
 def _is_work_of(files: ShardFiles, task: Task) -> bool:
     with contextlib.suppress(BadData):
         if (record := files.record()) is None:
-            source = journal_source(files.path("journal"))
+            source = journal_source(files.journal)
             return source is not None and source in (task.source(), task.old_source())
         was, now = local_path(record.shard), local_path(task.url)
         if was and now and os.path.exists(was):
@@ -119,9 +122,9 @@ def _list_name(names: list[str]) -> str:
     return digest(json.dumps(names).encode())
 
 
-def _read_list(path: Path) -> list[str]:
+def _read_list(path: Location) -> list[str]:
     try:
-        return [str(name) for name in json.loads(path.read_bytes())]
+        return [str(name) for name in json.loads(path.read())]
     except FileNotFoundError:  # another rank has just struck it off
         return []
     except (ValueError, TypeError) as error:

@@ -2,15 +2,18 @@
 
 import dataclasses
 import logging
+import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from ...core.errors import BadData, ConfigError
-from ...core.masking import mask, printable
-from ...transforms.tables.shard_record import ShardRecord
+from ..core.errors import BadData, ConfigError
+from ..core.masking import mask, printable
+from ..transforms.tables.shard_record import ShardRecord
 from .folder import Folder
 from .job_input import JobInput
 from .shard_files import ShardFiles
+from .splitting import PART_MARK
 from .task import Task
 
 log = logging.getLogger("streamshards")
@@ -18,9 +21,12 @@ _THREADS = 8
 
 
 class Verdict(NamedTuple):
-    """`other` is an output of other work, which only `overwrite` replaces."""
+    """`other` is an output of other work, which only `overwrite` replaces.
 
-    state: Literal["new", "again", "other", "done", "unchecked"]
+    An output to `update` keeps the rows that still hold.
+    """
+
+    state: Literal["new", "again", "update", "other", "done", "unchecked"]
     note: str | None = None
     renewed: ShardRecord | None = None  # with what the check has learnt, for the next one
 
@@ -30,6 +36,7 @@ class Review:
     folder: Folder
     input: JobInput
     overwrite: bool
+    redo: Callable[[dict[str, Any]], Any] | None = None
 
     def of_all(self, tasks: list[Task]) -> dict[Task, Verdict]:
         """Changes nothing. Raises if the folder holds other work, unless `overwrite`."""
@@ -81,7 +88,14 @@ class Review:
             note = f"{files.output} was changed after this job wrote it"
             if self.overwrite:
                 return Verdict("other", note)
+        if record.joined != self.input.joined(task):
+            return Verdict("again", f"the files that were joined for {files.output} have changed")
         verdict = self._against_shard(task, record)
+        redo = None if task.is_gone or task.reads_once or verdict.state == "other" else self.redo
+        if redo and any(map(redo, files.rows().values())):
+            verdict = Verdict("update")
+        if verdict.state == "update":
+            return verdict
         if verdict.state == "other":
             made = f"{files.output} was made from {record.shard}"
             return Verdict("other", f"{made}, and {mask(task.url)} is another shard or has changed")
@@ -122,12 +136,20 @@ class Review:
             return Verdict("done")
         if task.file and record.whole:
             same = not record.contradicts(task.file, self.input.limits, to_the_end=True)
-        elif task.file:  # it was a stream when it was captioned
+        elif task.file:  # it was a stream when it was read
             same = record.samples is not None and self.input.read_again(task) == record.samples
             version = None
         elif (version or self.overwrite) and (samples := self.input.read_again(task)):
             same = samples == record.samples
+            if not same and self.input.grows and not _is_elsewhere(record, task):
+                return Verdict("update")
         else:
             return Verdict("unchecked")
         renewed = dataclasses.replace(record, version=version) if version else None
         return Verdict("done", None, renewed) if same else Verdict("other")
+
+
+def _is_elsewhere(record: ShardRecord, task: Task) -> bool:
+    """Whether the input that gave the record is still there, and is another than this one."""
+    was, now = (url.rpartition(PART_MARK)[0] for url in (record.shard, mask(task.url)))
+    return os.path.exists(was) and os.path.realpath(was) != os.path.realpath(now)

@@ -4,7 +4,7 @@ import logging
 import os
 from typing import NamedTuple
 
-from ...distributed.ranks import find_ranks, variable
+from ..distributed.ranks import find_ranks, variable
 from .task import Task
 
 log = logging.getLogger("streamshards")

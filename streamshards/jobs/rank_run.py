@@ -1,41 +1,23 @@
 """One rank's part of a job: what is left to do, the doing, and the summary."""
 
 import contextlib
-import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
-from ...core.errors import BadData
-from ...core.masking import mask
-from ...core.urls import local_path
-from ...transforms.tables.shard_record import ShardRecord, name_fault
-from .huggingface import HuggingFaceCaptioner
-from .missing_alt import MissingAlt
+from ..core.errors import BadData
+from ..core.masking import mask
+from ..io.locations import StoreError
+from ..transforms.tables.shard_record import ShardRecord, name_fault
 from .progress import Bar
 from .ray_engine import RayEngine
 from .review import Review, Verdict
+from .shard_work import Outcome
 from .share import Share, array_id
+from .summary import Summary
 from .tally import kind_of_skip
 from .task import Task
-from .worker import Outcome, Worker
-
-
-@dataclass
-class Summary:
-    """This rank's part of the job. `seconds` leaves out the loading of the model."""
-
-    rank: int = 0
-    world_size: int = 1
-    done: int = 0
-    already_done: int = 0
-    failed: dict[str, str] = dataclasses.field(default_factory=dict)
-    captions: int = 0
-    skipped: int = 0
-    seconds: float = 0.0
-    waited_for_data: float = 0.0
-    without_alt_text: int = 0
+from .worker import Worker
 
 
 class RankRun:
@@ -48,10 +30,12 @@ class RankRun:
         self._done_now: set[Task] = set()
 
     def run(self, start_ray: Callable[[], RayEngine] | None, progress: bool) -> Summary:
-        unfit = {task: fault for task in self._share.tasks if (fault := _unfit(task))}
+        worker = self._worker
+        unfit = {task: fault for task in self._share.tasks if (fault := self._unfit(task))}
         fit = [task for task in self._share.tasks if task not in unfit]
-        verdicts = Review(self._folder, self._worker.input, self._overwrite).of_all(fit)
+        verdicts = Review(self._folder, worker.input, self._overwrite, worker.redo).of_all(fit)
         to_do = [task for task in fit if verdicts[task].state not in ("done", "unchecked")]
+        updates = {task for task in to_do if verdicts[task].state == "update"}
         self._summary.already_done = len(fit) - len(to_do)
         with contextlib.ExitStack() as stack:
             ray = None
@@ -59,7 +43,7 @@ class RankRun:
                 ray = stack.enter_context(contextlib.closing(start_ray()))
                 ray.load(len(to_do))
             elif to_do:
-                self._worker.load()
+                worker.load()
             # Only now: a model that does not load must not claim the folder.
             with self._folder.writing():
                 self._begin(verdicts)
@@ -68,9 +52,11 @@ class RankRun:
                     self._note_failure(task, fault)
             if to_do:
                 bar = stack.enter_context(contextlib.closing(Bar(len(to_do), progress)))
-                outcomes = ray.run(to_do) if ray else self._worker.run(to_do, bar.on_batch)
+                outcomes = (
+                    ray.run(to_do, updates) if ray else worker.run(to_do, updates, bar.on_batch)
+                )
                 self._sum_up(stack.enter_context(contextlib.closing(outcomes)), bar)
-        if not self._summary.captions:
+        if not self._summary.rows:
             with self._folder.writing():
                 self._fail_if_all_skipped(fit)
         return self._summary
@@ -79,22 +65,19 @@ class RankRun:
         """Records the job, and takes away the outputs that are to be made again."""
         folder, share = self._folder, self._share
         if share.tasks:
-            folder.claim(self._worker.batch_size, self._overwrite)
+            folder.claim(self._worker.input.batch_size, self._overwrite)
             folder.roster.enrol(self._everything, share.in_array)
         if share.in_array and len(self._everything) > 1 and (array := array_id()):
             folder.roster.check_array(self._everything, array)
         for task, verdict in verdicts.items():
             if verdict.state in ("again", "other"):
-                folder.files(task.name).withdraw()
+                folder.set_aside(task.name)
             elif verdict.renewed:
-                with contextlib.suppress(OSError):  # a finished folder may be read-only
+                with contextlib.suppress(OSError, StoreError):  # a finished folder may be read-only
                     folder.files(task.name).write_record(verdict.renewed)
 
     def _sum_up(self, outcomes: Iterator[Outcome], bar: Bar) -> None:
-        summary, missing_alt = self._summary, MissingAlt()
-        # A prompt with no place for the alt-text does not miss it.
-        model = self._worker.captioner
-        missing_alt.told = isinstance(model, HuggingFaceCaptioner) and "{alt}" not in model.prompt
+        summary = self._summary
         for outcome in outcomes:
             if outcome.failure is not None:
                 self._note_failure(outcome.task, outcome.failure)
@@ -103,18 +86,15 @@ class RankRun:
             else:
                 summary.done += 1
                 self._done_now.add(outcome.task)
-            summary.captions += outcome.captions
+            summary.rows += outcome.rows
             summary.skipped += outcome.skipped
             summary.waited_for_data += outcome.waited
             summary.seconds = time.perf_counter() - bar.start
-            bar.on_shard(outcome.captions)
-            missing_alt.add(outcome.missing_alt or MissingAlt())
-            missing_alt.tell(at_end=False)
-        missing_alt.tell(at_end=True)
-        summary.without_alt_text = missing_alt.without
+            bar.on_shard(outcome.fresh, outcome.share)
+            summary.counts.update(outcome.counts or {})
 
     def _fail_if_all_skipped(self, tasks: list[Task]) -> None:
-        """A few bad samples may fill a shard, but no shard is done in a job without a caption."""
+        """A few bad samples may fill a shard, but no shard is done in a job without a row."""
         if any(record and record.captions for record in map(self._record, self._everything)):
             return
         for task in tasks:
@@ -142,8 +122,7 @@ class RankRun:
         shown, failed = mask(task.url), self._summary.failed
         failed[f"{shown} ({task.name})" if shown in failed else shown] = reason
 
-
-def _unfit(task: Task) -> str | None:
-    if "\0" in (local_path(task.url) or ""):
-        return "its path holds a NUL"
-    return name_fault(task.name, ".json")
+    def _unfit(self, task: Task) -> str | None:
+        if "\0" in (task.path or ""):
+            return "its path holds a NUL"
+        return name_fault(task.name, f".{self._folder.format}") or self._worker.input.lacks(task)

@@ -1,0 +1,94 @@
+"""The HTML of `preview`. All that it is given stays text."""
+
+import base64
+import html
+import io
+import json
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from PIL import Image
+
+from ..core.masking import mask, printable
+
+# The name of a caption folder if there are several, and a sample's fields in it.
+Column: TypeAlias = tuple[str, dict[str, Any]]
+_THUMBNAIL = 320
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>streamshards preview</title>
+<style>
+:root {{ color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }}
+body {{ margin: 24px; overflow-wrap: anywhere }}
+h1 {{ font-size: 18px; margin: 0 0 16px }}
+main {{ display: grid; gap: 16px;
+  grid-template-columns: repeat(auto-fill, minmax({width}px, 1fr)) }}
+figure {{ margin: 0; border: 1px solid #8885; border-radius: 8px; overflow: hidden }}
+img {{ display: block; width: 100%; height: 220px; object-fit: scale-down; background: #8882 }}
+figcaption {{ padding: 10px 12px }}
+dl, dd {{ margin: 0 }}
+dd {{ white-space: pre-wrap; max-height: 15em; overflow-y: auto }}
+dt {{ margin-top: 8px; font-size: 12px; font-weight: 600 }}
+section {{ display: grid; gap: 12px; grid-auto-flow: column; grid-auto-columns: 1fr }}
+section h2 {{ margin: 12px 0 0; font-size: 13px; border-bottom: 1px solid #8885 }}
+mark {{ padding: 0 5px; border-radius: 4px }}
+dt, small, i {{ opacity: .7 }}
+</style>
+<h1>{title}</h1>
+<main>
+{cards}
+</main>
+{faults}
+</html>
+"""
+
+
+def page(title: str, cards: Sequence[str], left_out: Sequence[str], columns: int) -> str:
+    listed = "".join(f"<li>{_text(line)}</li>" for line in left_out)
+    return _PAGE.format(
+        title=_text(title),
+        width=260 * max(1, columns),
+        cards="\n".join(cards),
+        faults=f"<h2>Left out</h2><ul>{listed}</ul>" if left_out else "",
+    )
+
+
+def thumbnail(image: Image.Image) -> tuple[str, int, int]:
+    size, out = image.size, io.BytesIO()
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(out, "JPEG", quality=85)
+    return base64.b64encode(out.getvalue()).decode(), *size
+
+
+def card(sample: dict[str, Any], columns: Sequence[Column]) -> str:
+    pixels, width, height = sample["image"]
+    lists = "".join(
+        f"<div>{f'<h2>{_text(name)}</h2>' if name else ''}{_list(fields)}</div>"
+        for name, fields in columns
+    )
+    return (
+        f'<figure title="{_text(mask(sample["__url__"]))}">'
+        f'<img alt="{_text(sample["text"])}" src="data:image/jpeg;base64,{pixels}">'
+        f"<figcaption><small>{_text(sample['__key__'])} &middot; {width} &times; {height}</small>"
+        f"{_list({'alt-text': sample['text']})}<section>{lists}</section></figcaption></figure>"
+    )
+
+
+def _list(fields: dict[str, Any]) -> str:
+    rows = []
+    for name, value in fields.items():
+        flags = fields.get(f"{name}_flags")
+        marks = "".join(f" <mark>{_text(f)}</mark>" for f in flags) if type(flags) is list else ""
+        if not (name.endswith("_flags") and name.removesuffix("_flags") in fields):
+            shown = _text(value) or "<i>none</i>"
+            rows.append(f'<dt>{_text(name)}{marks}</dt><dd dir="auto">{shown}</dd>')
+    return f"<dl>{''.join(rows)}</dl>"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return html.escape("\n".join(map(printable, ("" if value is None else str(value)).split("\n"))))

@@ -1,0 +1,140 @@
+"""Finds, checks and parses the file that goes with each shard."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.errors import BadData
+from ...core.limits import Limits
+from ...core.urls import is_shard_name, local_path, name_parts
+from ...io.fingerprint import digest, file_stamp
+from ...io.locations import FileState, LocalLocation, Location
+from .open_files import OpenFiles
+from .provenance import Provenance
+from .row_files import FORMATS, load_rows
+from .shard_record import PARTS
+
+
+class SideFiles:
+    """A shard has one file. A manifest or a folder of images has a folder of them."""
+
+    def __init__(self, folder: Location, urls: Sequence[str], limits: Limits) -> None:
+        self._folder, self._urls, self._limits = folder, urls, limits
+        self._provenance = Provenance(folder, limits)
+        self._parsed = OpenFiles()
+        self._found: dict[str, Location] = {}
+        self._states: dict[str, tuple[int, tuple[Location, ...], FileState | None]] = {}
+        self._checked: dict[str, tuple[object, str | None]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SideFiles, (self._folder, self._urls, self._limits)
+
+    def name(self, url: str) -> str:
+        """Of the shard's file, or of the one that it lacks."""
+        return str(self._find(url) or self._folder / f"{self._stems(url)[-1]}.json")
+
+    def paths(self, url: str) -> tuple[Location, ...]:
+        """Empty if the folder has nothing for the shard."""
+        found = self._find(url)
+        if found and found.name.endswith(PARTS):
+            return tuple(each for each in found.visible_files() if _format_of(each) in FORMATS)
+        return (found,) if found else ()
+
+    def content_digest(self, url: str) -> str | None:
+        digests = [digest(path.read()) for path in self.paths(url)]
+        return digest(" ".join(digests).encode()) if digests else None
+
+    def records(self, url: str, salt: int = 0) -> dict[str, Any]:
+        with self._lock:
+            try:
+                return self._records(url, salt)
+            except BadData as error:
+                # A run that skips logs only its first few samples, which name one file.
+                self._provenance.warn(str(error))
+                raise
+
+    @functools.cached_property
+    def _shared_folders(self) -> int | None:
+        """How many leading folders a file's name may leave out. All, if the stems differ."""
+        parts = [_parts(url) for url in dict.fromkeys(self._urls)]
+        if len({each[-1] for each in parts}) == len(parts):
+            return None
+        columns = zip(*(each[:-1] for each in parts))
+        return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))
+
+    def _stems(self, url: str) -> list[str]:
+        parts = _parts(url)
+        spare = len(parts) - 1 if self._shared_folders is None else self._shared_folders
+        return ["/".join(parts[start:]) for start in range(spare + 1)]
+
+    def _find(self, url: str) -> Location | None:
+        """The longest end of the shard's path that the folder mirrors."""
+        if url not in self._found:
+            stems = self._stems(url)
+            files = (self._folder / f"{stem}.{format}" for format in FORMATS for stem in stems)
+            folders = (self._folder / f"{stem}{PARTS}" for stem in stems if not is_shard_name(url))
+            found = next((file for file in files if file.is_file()), None) or next(
+                (folder for folder in folders if folder.is_dir()), None
+            )
+            if found is None:
+                return None
+            self._found[url] = found
+        return self._found[url]
+
+    def _look(self, url: str, salt: int) -> tuple[tuple[Location, ...], FileState | None]:
+        """One local file is looked at for each sample, and all else once in a pass."""
+        known = self._states.get(url)
+        if known and known[0] == salt:
+            return known[1:]
+        paths = self.paths(url)
+        states = [state for path in paths if (state := path.state())]
+        whole = None
+        if states and len(states) == len(paths):
+            whole = FileState(sum(state.size for state in states), ascii(states))
+        if not isinstance(self._folder, LocalLocation) or paths[:1] not in ((), (self._find(url),)):
+            self._states[url] = salt, paths, whole
+        return paths, whole
+
+    def _records(self, url: str, salt: int) -> dict[str, Any]:
+        paths, state = self._look(url, salt)
+        if state is None:
+            raise BadData(f"there is no {self.name(url)} for this shard")
+        self._check_shard(paths[0], url, state)
+        key = self._found[url], state
+        records = self._parsed.get(key, state.size, lambda: self._parse(paths), salt)
+        if not isinstance(records, dict):
+            raise BadData(str(records))
+        return records
+
+    def _check_shard(self, path: Location, url: str, state: FileState) -> None:
+        shard = local_path(url)
+        stamps = state, shard and file_stamp(shard)
+        if url not in self._checked or self._checked[url][0] != stamps:
+            self._checked[url] = stamps, self._provenance.mismatch(path, url)
+        if mismatch := self._checked[url][1]:
+            raise BadData(mismatch)
+
+    def _parse(self, paths: Sequence[Location]) -> dict[str, Any] | BadData:
+        records: dict[str, Any] = {}
+        for path in paths:
+            try:
+                records |= load_rows(data := path.read(), _format_of(path), self._limits)
+            except BadData as error:
+                return BadData(f"{path} cannot be joined: {error}")
+            except PermissionError as error:
+                return BadData(f"{path} cannot be joined: {error.strerror}")
+            self._provenance.check_bytes(path, data)
+        return records
+
+
+def _format_of(path: Location) -> str:
+    return path.name.rpartition(".")[2]
+
+
+def _parts(url: str) -> list[str]:
+    path = local_path(url)
+    return name_parts(url if path is None else os.path.abspath(path))
