@@ -12,12 +12,14 @@ import threading
 import time
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import psutil
 import torch
 from PIL import Image
 
 import streamshards as ss
+from streamshards.jobs.folder import Folder
 
 RED, BLUE, WHITE, GREY = (200, 30, 30), (30, 30, 200), (255, 255, 255), (128, 128, 128)
 ROOT = Path(__file__).parent.parent
@@ -215,3 +217,19 @@ def make_video(path, frames, size=(64, 48)):
 
 def frame_numbers(video):
     return (video.float().mean((1, 2, 3)) / 4).round().int().tolist()
+
+
+def job_status(out):
+    folder = Folder.existing(out)
+    return folder.status(folder.names())
+
+
+def rows_in(out):
+    """Of all the JSON outputs in a local folder or a store. No key may be there twice."""
+    store, root = fsspec.core.url_to_fs(str(out))
+    store.invalidate_cache()
+    paths = [p for p in store.find(root) if p.endswith(".json") and ".streamshards" not in p]
+    files = (json.loads(store.cat_file(path), object_pairs_hook=list) for path in paths)
+    pairs = [(key, dict(row)) for file in files for key, row in file]
+    assert len(pairs) == len(dict(pairs))
+    return dict(pairs)

@@ -12,6 +12,8 @@ from PIL import Image
 from ..api.pipeline import Pipeline
 from ..core.errors import BadData
 from ..core.item import Chunk, Item
+from ..core.operation import Operation
+from ..core.recipe import Recipe
 from ..core.transform import StageContext
 from ..transforms.image import jpeg, pillow
 from ..transforms.image.decode import DecodeImage
@@ -29,6 +31,9 @@ class BoundedImage(DecodeImage):
     handles_rows = False
     max_pixels: int = 0
     as_jpeg: bool = False
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        return [*before, self]  # it takes an image that is decoded already, and needs no warning
 
     def run(self, items: Chunk, context: StageContext) -> None:
         self.run_each(items, context)

@@ -15,6 +15,7 @@ from ..core.recipe import Recipe
 from ..core.urls import ShardUrl
 from ..io.fingerprint import START_BYTES, digest, tar_digest
 from ..operators.batch import Batch
+from ..sources.manifest.manifests import Manifest
 from ..sources.parts.reading import Parts
 from ..sources.parts.seeking import Entries, Entry, PartRequest, SeekingSource
 from ..sources.tar.shards import Shards
@@ -149,13 +150,16 @@ class _Chosen(SeekingSource):
         return 0  # so that draws do not depend on which shards are left
 
 
-def description_of(pipeline: Pipeline) -> dict[str, str]:
+def description_of(pipeline: Pipeline) -> dict[str, Any]:
     """What decides the samples of a batch, but not how many there are or where they go."""
     origin, stages = pipeline._recipe
     shown = [repr(stage) for stage in stages if stage.name not in ("batch", "to", "join")]
     source = origin.source if isinstance(origin, Parts) else None
     split = "last-dot" if isinstance(source, Shards) and source.last_dot else "first-dot"
-    return {"split": split} | ({"stages": ".".join(shown)} if shown else {})
+    found: dict[str, Any] = {"split": split}
+    if isinstance(origin, Manifest):
+        found = {"key": origin.key, "files": list(origin.files)}
+    return found | ({"stages": ".".join(shown)} if shown else {})
 
 
 def sample_digest(sample: Mapping[str, Any]) -> str:

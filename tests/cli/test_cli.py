@@ -11,22 +11,8 @@ from streamshards.cli import main
 HOSTILE = '</dd><script>alert(1)</script>" onload="x \x1b[2J\u202e'
 
 
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, code=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == code
-        out, err = capsys.readouterr()
-        assert not {"\x1b", "\u202e"} & {*out, *err}
-        return json.loads(out) if "--json" in arguments else out + err
-
-    return call
-
-
 @pytest.mark.parametrize(
-    "name", ["caption", "status", "inspect", "verify", "preview", "index", "pack", "bench"]
+    "name", ["caption", "score", "status", "inspect", "verify", "preview", "index", "pack", "bench"]
 )
 def test_help_has_examples(name, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -16,6 +16,8 @@ ON_THE_CPU = (
     "training",
     "cache",
     "caption",
+    "server",
+    "names",
 )
 
 parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)

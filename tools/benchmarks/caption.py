@@ -4,6 +4,7 @@ import io
 import tarfile
 import tempfile
 from typing import Any
+from unittest import mock
 
 import torch
 from PIL import Image
@@ -37,10 +38,13 @@ def plain_loop(shards: list[str], processor: Any, network: Any) -> int:
 
 
 def measure() -> dict[str, Any]:
-    captioner = HuggingFaceCaptioner(max_new_tokens=NEW_TOKENS)
+    captioner = HuggingFaceCaptioner()
     captioner.load()
-    captioner.load = lambda: None  # type: ignore[method-assign]
     waits = []
+
+    def borrow(other: HuggingFaceCaptioner) -> None:
+        vars(other).update(vars(captioner) | vars(other))
+
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         source = ss.shards(corpus("small")).alt_text().take(IMAGES).rename(txt="text")
         shards = ss.write(
@@ -49,7 +53,10 @@ def measure() -> dict[str, Any]:
 
         def job() -> int:
             out = f"{scratch}/{len(waits)}"
-            summary = ss.caption(shards, out, model=captioner, batch_size=BATCH, progress=False)
+            options = {"prompt": PROMPT, "max_new_tokens": NEW_TOKENS, "batch_size": BATCH}
+            # Both sides use the one model that is loaded, so that neither is timed loading it.
+            with mock.patch.object(HuggingFaceCaptioner, "load", borrow):
+                summary = ss.caption(shards, out, progress=False, **options)
             waits.append(summary.waited_for_data / summary.seconds)
             return summary.captions
 

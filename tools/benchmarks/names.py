@@ -1,0 +1,64 @@
+"""How many of the alt-texts' names the default model keeps, in captions that are no copies.
+
+A name is kept if the caption holds it in any letter case. `asked` only asks for the names, as the
+default prompt of other models does. `begun` is the default model's own default.
+"""
+
+import re
+import statistics
+import tempfile
+from collections import Counter
+from typing import Any
+
+import streamshards as ss
+from streamshards.jobs.caption.prompts import PROMPT
+
+from .measuring import FOLDER
+from .named_pictures import HALVES, NamedPicture
+
+WAYS: dict[str, dict[str, Any]] = {"asked": {"prompt": PROMPT}, "begun": {}}
+
+
+def words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
+
+
+def figures(pictures: list[NamedPicture], samples: list[dict[str, Any]]) -> dict[str, Any]:
+    kept = kept_in_no_copy = 0
+    for picture, sample in zip(pictures, samples, strict=True):
+        count = sum(name.casefold() in sample["caption"].casefold() for name in picture.names)
+        kept += count
+        kept_in_no_copy += count * ("copy" not in sample.get("caption_flags", ()))
+    flags = Counter(flag for sample in samples for flag in sample.get("caption_flags", ()))
+    added = (len(words(s["caption"]) - words(p.alt)) for p, s in zip(pictures, samples))
+    return {
+        "names": sum(len(picture.names) for picture in pictures),
+        "kept": kept,
+        "kept in captions that are no copies": kept_in_no_copy,
+        "flag rates": {flag: count / len(samples) for flag, count in flags.items()},
+        "median new words": statistics.median(added),
+        **{
+            name: round(statistics.mean(sample[name] for sample in samples), 4)
+            for name in ("caption_score", "alt_score")
+        },
+        "captions": [sample["caption"] for sample in samples],
+    }
+
+
+def measure() -> dict[str, Any]:
+    found = {}
+    for half, pictures in HALVES.items():
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            data = f"{scratch}/data"
+            rows = (
+                {"__key__": str(n), each.file.rpartition(".")[2]: each.read(), "txt": each.alt}
+                for n, each in enumerate(pictures)
+            )
+            ss.write(rows, data)
+            for way, options in WAYS.items():
+                captions, scores = f"{scratch}/{way}", f"{scratch}/{way}-scores"
+                ss.caption(data, captions, progress=False, **options)
+                ss.score(data, scores, captions=captions, progress=False)
+                samples = list(ss.shards(data).join(captions).join(scores))
+                found[f"{half}, {way}"] = figures(pictures, samples)
+    return found
