@@ -17,6 +17,8 @@ ON_THE_CPU = (
     "shapes",
     "cache",
     "caption",
+    "server",
+    "names",
 )
 
 parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)

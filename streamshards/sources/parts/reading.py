@@ -28,13 +28,13 @@ _MOST_SIZES = 64
 
 class Parts(Origin):
     def __init__(self, source: SeekingSource) -> None:
-        self._source, self.urls, self.limits = source, source.urls, source.limits
+        self.source, self.urls, self.limits = source, source.urls, source.limits
 
     def __repr__(self) -> str:
-        return repr(self._source)
+        return repr(self.source)
 
     def node(self, reading: Reading) -> Node:
-        return PartsNode(self._source, reading)
+        return PartsNode(self.source, reading)
 
     def identity(self) -> Identity:
         """The sizes are those of some local files. Only a begun part is sure to matter."""
@@ -46,7 +46,7 @@ class Parts(Origin):
 
     @functools.cached_property
     def _listing(self) -> Identity:
-        return identity_of(self.urls, self._source.pairing())
+        return identity_of(self.urls, self.source.pairing())
 
     def size_on_all_ranks(self) -> str:
         # Not the URLs themselves, which may differ from machine to machine.
