@@ -15,6 +15,7 @@ from .jobs.annotate import annotate
 from .jobs.caption.captioner import Captioner
 from .jobs.caption.job import CaptionError, caption
 from .jobs.caption.prefix import PrefixCaptioner
+from .jobs.export.run import export
 from .jobs.scoring import score
 from .jobs.summary import JobError
 from .sources.image_folder import ImageFolder
@@ -40,6 +41,7 @@ __all__ = [
     "annotate",
     "aspect_buckets",
     "caption",
+    "export",
     "gather_states",
     "list_shards",
     "lookup",

@@ -38,6 +38,7 @@ from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.padding import paddings
 from ..transforms.tables.join import join_of
+from ..transforms.tables.row_files import Selection
 from ..transforms.text.alt_text import AltText
 from ..transforms.text.choose import Choose, caption_weights
 from ..transforms.text.tokenize import Tokenize, token_fields
@@ -351,9 +352,23 @@ class Pipeline:
         """
         return self._then(Cache(str(local_output(path)), shards, readonly, version))
 
-    def join(self, folder: str | os.PathLike[str]) -> "Pipeline":
-        """Adds each sample's fields from the output folder of `caption`, by shard and key."""
-        return self._then(join_of(self._recipe, folder))
+    def join(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        on: str | None = None,
+        columns: str | Sequence[str] | None = None,
+        prefix: str = "",
+        missing: str = "error",
+    ) -> "Pipeline":
+        """Adds each sample's fields from a JSON, JSON Lines or Parquet file for its shard.
+
+        `on` is the column of the keys, by default `__key__` or `key`. A sample with no row is bad,
+        unless `missing` is "drop", or "none", which gives it None in each column.
+        """
+        chosen = None if columns is None else check_names("columns", columns)
+        selection = Selection(on and check_names("on", [on])[0], chosen)
+        return self._then(join_of(self._recipe, folder, selection, prefix, missing))
 
     def pack(
         self,

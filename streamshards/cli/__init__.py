@@ -9,10 +9,36 @@ from collections.abc import Sequence
 
 from ..core.errors import ConfigError, StreamShardsError
 from ..version import __version__
-from . import bench, caption, get, index, inspect, pack, preview, score, status, verify
+from . import (
+    align,
+    bench,
+    caption,
+    export,
+    get,
+    index,
+    inspect,
+    pack,
+    preview,
+    score,
+    status,
+    verify,
+)
 from .common import FAULTS, USAGE, say
 
-_COMMANDS = (caption, score, status, preview, inspect, verify, index, get, pack, bench)
+_COMMANDS = (
+    caption,
+    score,
+    status,
+    preview,
+    align,
+    export,
+    inspect,
+    verify,
+    index,
+    get,
+    pack,
+    bench,
+)
 _EXIT_CODES = "exit codes: 0 all well, 1 faults in the data or the run, 2 wrong use, 128+n signal n"
 
 

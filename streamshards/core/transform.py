@@ -90,6 +90,10 @@ class Transform(Operation):
             failure = bad_sample(item.url, item.key, self.name, reason)
         item.fail(failure, None if isinstance(error, BadData) else error)
 
+    def would_drop(self, item: Item) -> bool:
+        """Whether it leaves out this bad sample in any case, so that its fault does not matter."""
+        return False
+
     @property
     def drops(self) -> bool:
         return False

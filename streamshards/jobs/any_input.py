@@ -5,16 +5,17 @@ import re
 from typing import Any
 
 from ..api.pipeline import Pipeline
-from ..api.starters import Spec, list_shards, manifest, shards, source
+from ..api.starters import Spec, list_data, manifest, parquet, shards, source
 from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS
-from ..core.urls import is_shard_name
+from ..core.urls import is_shard_name, is_table_name
 from ..io.listing import walk
 from ..sources.image_folder import ImageFolder
 from ..sources.manifest.manifests import Manifest
 
 _OF_SHARDS = {"split", "require", "retries", "timeout", "cache_dir", "cache_size", "limits"}
 _OF_MANIFESTS = {"image_column", "key_column", "root", "allow_outside", "limits"}
+_OF_TABLES = {"image_column", "key_column", "retries", "timeout", "limits"}
 INPUT_OPTIONS = _OF_SHARDS | _OF_MANIFESTS
 _MANIFEST = re.compile(r"(?i)\.(?:jsonl?|ndjson|csv|tsv)(?:\.(?:gz|bz2|xz|zst))?$")
 _IMAGE_COLUMNS = ("image", "file_name", "filename", "image_path", "filepath", "path", "file")
@@ -30,14 +31,18 @@ def pipeline_of(spec: Spec | Pipeline, options: dict[str, Any]) -> Pipeline:
     entries: Any = [spec] if isinstance(spec, str | os.PathLike) else spec
     if isinstance(entries, list | tuple) and entries:
         paths = [os.fspath(each) for each in entries if isinstance(each, str | os.PathLike)]
-        if len(paths) == len(entries) and all(map(_is_manifest, paths)):
+        if len(paths) == len(entries) and all(map(is_manifest, paths)):
             _refuse(options, _OF_MANIFESTS, "a manifest")
             return _manifest(entries, **options)
         if len(entries) == len(paths) == 1 and (images := _loose_images(paths[0])):
             _refuse(options, set(), "a folder of images")
             return source(images)
+    urls = list_data(spec, options.get("limits", DEFAULT_LIMITS))
+    if is_table_name(urls[0]):
+        _refuse(options, _OF_TABLES, "Parquet files")
+        return _table(urls, **options)
     _refuse(options, _OF_SHARDS, "shards")
-    return shards(list_shards(spec, limits=options.get("limits", DEFAULT_LIMITS)), **options)
+    return shards(urls, **options)
 
 
 def urls_of(pipeline: Pipeline) -> list[str]:
@@ -46,12 +51,12 @@ def urls_of(pipeline: Pipeline) -> list[str]:
     return list(origin.paths if isinstance(origin, Manifest) else origin.urls)
 
 
-def _is_manifest(path: str) -> bool:
+def is_manifest(path: str) -> bool:
     return bool(_MANIFEST.search(path)) and not path.startswith("pipe:") and not os.path.isdir(path)
 
 
 def _loose_images(path: str) -> ImageFolder | None:
-    """A folder that holds a tar means only its tars."""
+    """A folder that holds a tar means only its tars. Beside images, a table is their metadata."""
     path = os.path.expanduser(path)
     if not os.path.isdir(path) or any(map(is_shard_name, walk(path))):
         return None
@@ -59,6 +64,13 @@ def _loose_images(path: str) -> ImageFolder | None:
         return ImageFolder(path)
     except ConfigError:
         return None
+
+
+def _table(
+    spec: Spec, image_column: str | None = None, key_column: str | None = None, **options: Any
+) -> Pipeline:
+    rows = parquet(spec, key=key_column, **options)
+    return rows if image_column in (None, "image") else rows.rename(image=str(image_column))
 
 
 def _manifest(

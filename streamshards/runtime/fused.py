@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import torch
 
+from ..core.errors import SampleError
 from ..core.item import Chunk
 from ..core.stats import StageStats
 from ..core.transform import StageContext, Transform
@@ -65,6 +66,12 @@ class FusedStages:
                 )
             timings.append((len(chunk), time.perf_counter() - start))
         return timings
+
+    def pardon(self, chunk: Chunk) -> None:
+        for item in chunk:
+            is_bad = type(item.error) is SampleError
+            if is_bad and any(stage.would_drop(item) for stage, _, _ in self.stages):
+                item.error = None
 
     def record(self, timings: Timings) -> None:
         for (_, _, stats), (items, seconds) in zip(self.stages, timings):

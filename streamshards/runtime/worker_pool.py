@@ -100,8 +100,8 @@ class FusedNode(Wrapper):
         length = self.upstream.length(context)
         for stage, _, _ in self._fused.stages:
             if stage.drops and length < math.inf:
-                promise = " (unless it has may_drop=False)" if stage.name != "filter" else ""
-                name = "filter" if stage.name == "filter" else "map"
+                name = stage.name if stage.name in ("filter", "join") else "map"
+                promise = " (unless it has may_drop=False)" if name == "map" else ""
                 raise unknown_length(f"{name}() may drop items, whatever their counts{promise}")
         return length
 
@@ -112,6 +112,7 @@ class FusedNode(Wrapper):
             for part in self._tasks(chunks):
                 with borrowed_globals() if seed_globals else contextlib.nullcontext():
                     self._record(fused.run(part, seed_globals))
+                fused.pardon(part)
                 yield part
 
     def _in_the_pool(self, context: StreamContext, open_input: _OpenInput) -> Chunks:
@@ -127,7 +128,9 @@ class FusedNode(Wrapper):
                     yield task
 
         def work(part: Chunk) -> tuple[Chunk, Timings]:
-            return part, pool.run(fused, part)
+            timings = pool.run(fused, part)
+            fused.pardon(part)
+            return part, timings
 
         def blocked(seconds: float) -> None:
             self._feeder.blocked += seconds

@@ -135,6 +135,9 @@ class DecodeImage(Transform):
                 left = [item for item in some if item.value is not None]
                 self._decode_items(left, out, out, context, leads)
 
+    def find(self, sample: dict[str, Any]) -> str:
+        return image_field(sample, self.fields[0])
+
     def _taken(self, sample: dict[str, Any]) -> list[Any]:
         return [sample.pop(image_field(sample, field)) for field in self.fields]
 

@@ -46,6 +46,11 @@ def plain_id(text: str, is_number: bool = False) -> str:
     return text.lower() if _HEX_ID.fullmatch(text) else text
 
 
+def id_in_bytes(data: bytes) -> str:
+    """Bytes that are no text are a hash."""
+    return data.decode() if data.isascii() and data.decode().isprintable() else data.hex()
+
+
 class IdTable:
     """`example` is its first id, or None if it is empty."""
 
@@ -187,9 +192,7 @@ def _unspoiled(text: str, line: int) -> str:
 def _checked(values: Iterable[Any]) -> Iterator[str | int]:
     for value in values:
         if isinstance(value, bytes):
-            value = (
-                value.decode() if value.isascii() and value.decode().isprintable() else value.hex()
-            )
+            value = id_in_bytes(value)
         if isinstance(value, int | np.integer):
             yield int(value)
         elif not isinstance(value, str):

@@ -2,19 +2,46 @@
 
 import io
 import json
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ...core.errors import BadData, import_extra
 from ...core.limits import Limits
+from ...core.members import find_field
 from ...io.atomic import json_bytes
-from ...io.text import parse_json
+from ...io.tables import check_columns
+from ...io.text import decode_text, parse_json
 
 Rows: TypeAlias = dict[str, dict[str, Any]]
 FORMATS = ("json", "parquet")
+SIDE_FORMATS = ("json", "jsonl", "parquet")  # which `join` reads
 KEY = "__key__"
 # In a table's metadata: the columns in which null means absent, and those that hold JSON text.
 _NOTE = b"streamshards"
+
+
+class Selection(NamedTuple):
+    """The column of the keys, and the columns to keep. A column's flags go with it."""
+
+    on: str | None = None
+    columns: tuple[str, ...] | None = None
+
+    def key_among(self, names: Sequence[str]) -> str:
+        found = find_field(dict.fromkeys(names), self.on or f"{KEY};key")
+        if found is None:
+            wanted = repr(self.on) if self.on else f"{KEY} or key"
+            raise BadData(f"it has no column {wanted}, only {list(names)[:40]}; on= names another")
+        return found
+
+    def kept_among(self, names: Sequence[str]) -> list[str]:
+        if self.columns is None:
+            return list(names)
+        check_columns([name for name in self.columns if not name.endswith("_flags")], names)
+        return [name for name in names if {name, name.removesuffix("_flags")} & {*self.columns}]
+
+
+EVERYTHING = Selection()
 
 
 def dump_rows(rows: Rows, format: str, types: Mapping[str, Any]) -> bytes:
@@ -22,13 +49,52 @@ def dump_rows(rows: Rows, format: str, types: Mapping[str, Any]) -> bytes:
     return json_bytes(rows) if format == "json" else _dump_table(rows, types)
 
 
-def load_rows(data: bytes, format: str, limits: Limits) -> dict[str, Any]:
-    """Raises BadData if it is damaged."""
+def load_rows(
+    data: bytes, format: str, limits: Limits, selection: Selection = EVERYTHING
+) -> dict[Any, Any]:
+    """Raises BadData if it is damaged. Keys that a table has as numbers stay numbers."""
     if format == "parquet":
-        return _load_table(data)
-    if not isinstance(rows := parse_json(data, limits), dict):
+        return _load_table(data, selection)
+    if format == "jsonl":
+        content: Any = list(_lines(data, limits))
+    elif isinstance(content := parse_json(data, limits), dict):
+        _refuse_repeats(_keys_as_written(data))
+    if isinstance(content, list) and all(isinstance(row, dict) for row in content):
+        keys = [row.pop(selection.key_among(list(row))) for row in content]
+        content = _by_key(keys, content)
+    if not isinstance(content, dict):
         raise BadData("it is not a JSON object")
-    return rows
+    if selection.columns is not None and content:
+        rows = {key: row for key, row in content.items() if isinstance(row, dict)}
+        kept = selection.kept_among(list({name: 0 for row in rows.values() for name in row}))
+        content |= {key: {x: row[x] for x in kept if x in row} for key, row in rows.items()}
+    return content
+
+
+def _lines(data: bytes, limits: Limits) -> Iterator[Any]:
+    for number, line in enumerate(decode_text(data).split("\n"), 1):
+        try:
+            yield from [parse_json(line.encode(errors="replace"), limits)] if line.strip() else ()
+        except BadData as error:
+            raise BadData(f"line {number}: {error}") from None
+
+
+def _keys_as_written(data: bytes) -> list[str]:
+    """A dict would keep only the last of a key that is repeated."""
+    return [key for key, _ in json.loads(decode_text(data), strict=False, object_pairs_hook=list)]
+
+
+def _refuse_repeats(keys: list[Any]) -> None:
+    if len(set(keys)) < len(keys):
+        raise BadData(f"the key {Counter(keys).most_common(1)[0][0]!r} is repeated")
+
+
+def _by_key(keys: list[Any], rows: Iterable[dict[str, Any]]) -> dict[Any, Any]:
+    for number, key in enumerate(keys, 1):
+        if not isinstance(key, str | int):
+            raise BadData(f"the key of row {number} is {key!r:.60}, and no text or whole number")
+    _refuse_repeats(keys)
+    return dict(zip(keys, rows))
 
 
 def _dump_table(rows: Rows, types: Mapping[str, Any]) -> bytes:
@@ -62,28 +128,26 @@ def _exact_array(arrow: Any, values: list[Any], kind: Any) -> Any:
     return array if array.to_pylist() == values and "struct<>" not in str(array.type) else None
 
 
-def _load_table(data: bytes) -> Rows:
+def _load_table(data: bytes, selection: Selection) -> dict[Any, Any]:
     arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
     try:
-        # Arrow's threads would not survive a fork.
-        table = parquet.ParquetFile(arrow.BufferReader(data)).read(use_threads=False)
+        file = parquet.ParquetFile(arrow.BufferReader(data), page_checksum_verification=True)
+        key = selection.key_among(names := file.schema_arrow.names)
+        check_columns(wanted := list(dict.fromkeys([key, *selection.kept_among(names)])), names)
+        table = file.read(wanted, use_threads=False)  # Arrow's threads would not survive a fork
         note = json.loads((table.schema.metadata or {}).get(_NOTE, b"{}"))
         columns = table.to_pydict()
         for name in columns.keys() & note.get("json", ()):
             columns[name] = [None if text is None else json.loads(text) for text in columns[name]]
     except (arrow.ArrowException, OSError, ValueError, TypeError) as error:
         raise BadData(f"it is no sound Parquet table ({error})") from None
-    if KEY not in columns:
-        raise BadData(f"it has no column {KEY}, only {', '.join(columns)}")
-    keys, sparse = columns.pop(KEY), set(note.get("sparse", ()))
-    rows = {
-        str(key): {
+    keys, sparse = columns.pop(key), set(note.get("sparse", ()))
+    rows = (
+        {
             name: values[number]
             for name, values in columns.items()
             if values[number] is not None or name not in sparse
         }
-        for number, key in enumerate(keys)
-    }
-    if len(rows) < len(keys):
-        raise BadData(f"a key is repeated in its column {KEY}")
-    return rows
+        for number in range(len(keys))
+    )
+    return _by_key(keys, rows)

@@ -14,14 +14,25 @@ from ...io.fingerprint import digest, file_stamp
 from ...io.locations import FileState, LocalLocation, Location
 from .open_files import OpenFiles
 from .provenance import Provenance
-from .row_files import FORMATS, load_rows
+from .row_files import EVERYTHING, SIDE_FORMATS, Selection, load_rows
 from .shard_record import PARTS
+
+
+class NoSideFile(BadData):
+    """The folder has nothing for the shard."""
 
 
 class SideFiles:
     """A shard has one file. A manifest or a folder of images has a folder of them."""
 
-    def __init__(self, folder: Location, urls: Sequence[str], limits: Limits) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        urls: Sequence[str],
+        limits: Limits,
+        selection: Selection = EVERYTHING,
+    ) -> None:
+        self._selection = selection
         self._folder, self._urls, self._limits = folder, urls, limits
         self._provenance = Provenance(folder, limits)
         self._parsed = OpenFiles()
@@ -31,7 +42,7 @@ class SideFiles:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SideFiles, (self._folder, self._urls, self._limits)
+        return SideFiles, (self._folder, self._urls, self._limits, self._selection)
 
     def name(self, url: str) -> str:
         """Of the shard's file, or of the one that it lacks."""
@@ -41,17 +52,23 @@ class SideFiles:
         """Empty if the folder has nothing for the shard."""
         found = self._find(url)
         if found and found.name.endswith(PARTS):
-            return tuple(each for each in found.visible_files() if _format_of(each) in FORMATS)
+            return tuple(each for each in found.visible_files() if _format_of(each) in SIDE_FORMATS)
         return (found,) if found else ()
+
+    def warn(self, text: str) -> None:
+        """Once for each text."""
+        self._provenance.warn(text)
 
     def content_digest(self, url: str) -> str | None:
         digests = [digest(path.read()) for path in self.paths(url)]
         return digest(" ".join(digests).encode()) if digests else None
 
-    def records(self, url: str, salt: int = 0) -> dict[str, Any]:
+    def records(self, url: str, salt: int = 0) -> dict[Any, Any]:
         with self._lock:
             try:
                 return self._records(url, salt)
+            except NoSideFile:
+                raise
             except BadData as error:
                 # A run that skips logs only its first few samples, which name one file.
                 self._provenance.warn(str(error))
@@ -75,7 +92,7 @@ class SideFiles:
         """The longest end of the shard's path that the folder mirrors."""
         if url not in self._found:
             stems = self._stems(url)
-            files = (self._folder / f"{stem}.{format}" for format in FORMATS for stem in stems)
+            files = (self._folder / f"{stem}.{format}" for format in SIDE_FORMATS for stem in stems)
             folders = (self._folder / f"{stem}{PARTS}" for stem in stems if not is_shard_name(url))
             found = next((file for file in files if file.is_file()), None) or next(
                 (folder for folder in folders if folder.is_dir()), None
@@ -99,10 +116,10 @@ class SideFiles:
             self._states[url] = salt, paths, whole
         return paths, whole
 
-    def _records(self, url: str, salt: int) -> dict[str, Any]:
+    def _records(self, url: str, salt: int) -> dict[Any, Any]:
         paths, state = self._look(url, salt)
         if state is None:
-            raise BadData(f"there is no {self.name(url)} for this shard")
+            raise NoSideFile(f"there is no {self.name(url)} for this shard")
         self._check_shard(paths[0], url, state)
         key = self._found[url], state
         records = self._parsed.get(key, state.size, lambda: self._parse(paths), salt)
@@ -118,11 +135,13 @@ class SideFiles:
         if mismatch := self._checked[url][1]:
             raise BadData(mismatch)
 
-    def _parse(self, paths: Sequence[Location]) -> dict[str, Any] | BadData:
-        records: dict[str, Any] = {}
+    def _parse(self, paths: Sequence[Location]) -> dict[Any, Any] | BadData:
+        records: dict[Any, Any] = {}
         for path in paths:
             try:
-                records |= load_rows(data := path.read(), _format_of(path), self._limits)
+                records |= load_rows(
+                    data := path.read(), _format_of(path), self._limits, self._selection
+                )
             except BadData as error:
                 return BadData(f"{path} cannot be joined: {error}")
             except PermissionError as error:

@@ -1,0 +1,1 @@
+"""Writes what a pipeline gives as new tars, a table or loose files."""

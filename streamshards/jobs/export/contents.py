@@ -1,0 +1,132 @@
+"""What an export makes of one sample: its members, its row of text and its name."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+
+from ...core.errors import BadData
+from ...core.limits import Limits
+from ...core.masking import mask
+from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, NUMBER_FIELDS, kind_of
+from ...io.text import parse_json
+from ...transforms.containers import is_array
+from ...transforms.encoding import encoded
+from ...transforms.image.finding import image_field
+from ...transforms.image.formats import format_of
+from ...transforms.records import Values
+from ...transforms.text.alt_text import AltText, as_text
+
+_LONGEST_NAME = 200  # bytes, which leaves room for an extension
+_UNSAFE_IN_A_NAME = r'^[.\-_@$ ]|[\0-\x1f\x7f/\\:*?"<>|\ud800-\udfff]'
+_EXTENSIONS = {"JPEG": "jpg", "JPEG XL": "jxl"}
+
+
+class Contents(NamedTuple):
+    """`text` names the field that is the sample's caption."""
+
+    text: str | None
+    limits: Limits
+
+    def caption(self, sample: Mapping[str, Any]) -> str:
+        if self.text is None:
+            chosen = next((sample[x] for x in ("text", "caption") if sample.get(x)), None)
+            return as_text(chosen or AltText(limits=self.limits).text_of(dict(sample)))
+        values = Values(sample, self.limits)
+        if (value := values.get(self.text)) is None:
+            raise BadData(f"the sample has no text in {self.text!r}; {values.described()}")
+        return as_text(value)
+
+    def members(self, sample: Mapping[str, Any]) -> dict[str, bytes]:
+        """Bytes stay as they are. Fields that have no extension go into the JSON member."""
+        members, added = {}, {}
+        for field, value in sample.items():
+            if extension := _extension(field, value):
+                members[extension] = encoded(extension, value)
+            elif not field.startswith("__"):
+                added[field] = value
+        if self.text or isinstance(added.get("text"), str):
+            members["txt"] = self.caption(sample).encode()
+        if added:
+            record = parse_json(members["json"], self.limits) if "json" in members else {}
+            record = record if isinstance(record, dict) else {"json": record}
+            members["json"] = as_json(record | added).encode(errors="backslashreplace")
+        return members
+
+    def picture(self, sample: Mapping[str, Any]) -> tuple[str, bytes]:
+        """Its extension and its bytes."""
+        value = sample[field := image_field(dict(sample), None)]
+        if not (name := _extension(field, value)):
+            raise BadData(f"its {field!r} is a {type(value).__name__}, and not one picture")
+        return kind_of(name), encoded(name, value)
+
+    def row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys of its JSON, and each field that is no picture or array."""
+        row = {"__key__": sample["__key__"], "__url__": mask(sample["__url__"])}
+        record = sample.get("json")
+        record = parse_json(record, self.limits) if isinstance(record, bytes) else record
+        row |= {x: record[x] for x in record if x not in row} if isinstance(record, dict) else {}
+        for field, value in sample.items():
+            if isinstance(value, bytes):
+                row |= {field: as_text(value)} if kind_of(field) in ("txt", "cls") else {}
+            elif field != "json" and field[:2] != "__" and not _is_bulky(value):
+                row[field] = value
+        return row | ({"text": self.caption(sample)} if self.text else {})
+
+
+def as_json(value: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            raise BadData(
+                "bytes inside a list or a dict cannot be exported; keep() leaves them out"
+            )
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def safe_name(key: str, keeps_dots: bool = True) -> str:
+    """One name that leads nowhere else, with each doubtful character spelled as in a URL."""
+
+    def spelled(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    name = re.sub(_UNSAFE_IN_A_NAME + ("" if keeps_dots else r"|\."), spelled, key) or "%00"
+    if len(data := name.encode()) > _LONGEST_NAME:
+        start = data[: _LONGEST_NAME - 17].decode(errors="ignore")
+        return f"{start}~{hashlib.sha256(data).hexdigest()[:16]}"
+    return name
+
+
+def _extension(field: str, value: Any) -> str | None:
+    """The member that a field becomes, if it becomes one."""
+    kind = kind_of(field.lower().removesuffix(".gz"))
+    if field.startswith("__") or value is None:
+        return None
+    if kind in (*IMAGE_FIELDS, *ARRAY_FIELDS, "txt", "json", NUMBER_FIELDS[0]):
+        return field
+    if isinstance(value, bytes):
+        if not (found := format_of(value)):
+            return field
+        kind = _EXTENSIONS.get(found, found.lower())
+    elif isinstance(value, Image.Image) or _is_picture(value):
+        kind = "png"
+    elif _is_bulky(value):
+        kind = "npy"
+    else:
+        return None
+    return kind if field == "image" else f"{field}.{kind}"
+
+
+def _is_picture(value: Any) -> bool:
+    return torch.is_tensor(value) and value.dtype == torch.uint8 and value.shape[:-2] == (3,)
+
+
+def _is_bulky(value: Any) -> bool:
+    if isinstance(value, list) and value:
+        return False
+    return isinstance(value, Image.Image) or (is_array(value) and value.ndim > 0)

@@ -1,0 +1,85 @@
+"""The one file that an export ends with, made from the rows of all its shards."""
+
+import codecs
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from ...core.errors import import_extra
+from ...io.locations import Location
+from ...io.text import mend_surrogates
+from .contents import as_json
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_INTEGERS = range(-(1 << 63), 1 << 63)
+
+
+def write_lines(parts: Sequence[Location], file: BinaryIO) -> None:
+    for part in parts:
+        file.write(part.read())
+
+
+def write_csv(parts: Sequence[Location], file: BinaryIO) -> None:
+    names = list(_kinds(parts))
+    # With a byte-order mark, without which Excel misreads UTF-8.
+    table = csv.writer(codecs.getwriter("utf-8-sig")(file, "replace"))
+    table.writerow(map(_cell, names))
+    for rows in map(_rows_in, parts):
+        table.writerows([_cell(row.get(name)) for name in names] for row in rows)
+
+
+def write_parquet(parts: Sequence[Location], file: BinaryIO) -> None:
+    arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
+    columns = {name: _column(kinds, arrow) for name, kinds in _kinds(parts).items()}
+    schema = arrow.schema([(name, kind) for name, (kind, _) in columns.items()])
+    with parquet.ParquetWriter(file, schema) as table:
+        for rows in filter(None, map(_rows_in, parts)):
+            values = {
+                name: [None if row.get(name) is None else convert(row[name]) for row in rows]
+                for name, (_, convert) in columns.items()
+            }
+            table.write_table(arrow.table(values, schema))
+
+
+def _rows_in(part: Location) -> list[dict[str, Any]]:
+    return list(map(json.loads, part.read().splitlines()))
+
+
+def _kinds(parts: Sequence[Location]) -> dict[str, set[Any]]:
+    """The columns in the order in which they come, and the types that each holds."""
+    kinds: dict[str, set[Any]] = defaultdict(set, __key__={str})
+    for rows in map(_rows_in, parts):
+        for row in rows:
+            for name, value in row.items():
+                kinds[name].update(_kind(value))
+    return kinds
+
+
+def _kind(value: Any) -> Iterator[Any]:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        yield list[str]
+    elif value is not None:
+        yield object if isinstance(value, int) and value not in _INTEGERS else type(value)
+
+
+def _column(kinds: set[Any], arrow: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """One that is nested, or of several types, holds JSON text."""
+    if kinds == {list[str]}:
+        return arrow.list_(arrow.string()), lambda texts: list(map(mend_surrogates, texts))
+    if kinds in ({bool}, {int}):
+        return (arrow.bool_(), bool) if bool in kinds else (arrow.int64(), int)
+    if kinds and kinds <= {int, float}:
+        return arrow.float64(), float
+    return arrow.string(), lambda value: mend_surrogates(
+        value if kinds == {str} else as_json(value)
+    )
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet takes an apostrophe in front for a sign that the rest is text."""
+    if isinstance(value, str):
+        is_formula = value.startswith(_FORMULA_STARTS) or value.lstrip().startswith("=")
+        return f"'{value}" if is_formula else value
+    return as_json(value) if isinstance(value, list | dict) else value
