@@ -15,6 +15,7 @@ ON_THE_CPU = (
     "memory",
     "training",
     "shapes",
+    "curating",
     "cache",
     "caption",
     "server",

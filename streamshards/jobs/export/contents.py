@@ -95,7 +95,7 @@ def safe_name(key: str, keeps_dots: bool = True) -> str:
     def spelled(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
-    name = re.sub(_UNSAFE_IN_A_NAME + ("" if keeps_dots else r"|\."), spelled, key) or "%00"
+    name = re.sub(_UNSAFE_IN_A_NAME + ("" if keeps_dots else r"|\."), spelled, key) or "%"
     if len(data := name.encode()) > _LONGEST_NAME:
         start = data[: _LONGEST_NAME - 17].decode(errors="ignore")
         return f"{start}~{hashlib.sha256(data).hexdigest()[:16]}"
