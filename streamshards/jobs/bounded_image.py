@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import simplejpeg
 import torch
 from PIL import Image
 
@@ -50,7 +49,7 @@ class BoundedImage(DecodeImage):
             pillow.check_pixels(size.height, size.width, self.limits)
             side = self._longer_side(size.width, size.height)
             is_fit = self.as_jpeg and header and header.turn == UPRIGHT and not side
-            if is_fit and _is_sound(data):
+            if is_fit and jpeg.is_sound(data, "RGB"):
                 return value | {"image": data}
             image = self._decoded(data, side, item, context)
         return value | {"image": encoded(image) if self.as_jpeg else image}
@@ -96,11 +95,3 @@ def _as_picture(image: Image.Image | torch.Tensor) -> Image.Image:
     if image.dtype != torch.uint8 or image.ndim != 3 or len(image) != 3:
         raise BadData(f"a decoded image must be uint8, 3 x H x W, not {image.dtype} {image.shape}")
     return Image.merge("RGB", list(map(Image.fromarray, image.cpu().numpy())))
-
-
-def _is_sound(data: bytes) -> bool:
-    try:
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-    except (ValueError, KeyError):
-        return False
-    return True

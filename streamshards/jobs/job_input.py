@@ -27,7 +27,7 @@ from .task import Task
 Chooser: TypeAlias = Callable[[int], Callable[[Entry], bool]]
 # Each worker holds a prepared batch, and a few are plenty to keep a model busy.
 _MOST_WORKERS = 4
-_NO_PLACE_IN_A_JOB = ("shuffle", "repeat", "take", "flat_map", "compose")
+_NO_PLACE_IN_A_JOB = ("shuffle", "reshuffle", "repeat", "take", "flat_map", "pack", "compose")
 
 
 class JobInput:

@@ -117,12 +117,12 @@ class _RowRanges(Source):
         return [
             (path, number)
             for path, manifest in self._manifests.items()
-            for number in range(-(-len(_snapshot(manifest)) // ROWS_A_PART) or 1)
+            for number in range(-(-len(manifest.snapshot()) // ROWS_A_PART) or 1)
         ]
 
     def read(self, part: tuple[str, int], start: int) -> Iterator[dict[str, Any] | Exception]:
         path, number = part
-        rows = _snapshot(self._manifests[path])
+        rows = self._manifests[path].snapshot()
         for index in range(len(rows))[number * ROWS_A_PART :][:ROWS_A_PART][start:]:
             item = rows.item(index, _ANY_CONTEXT, 0)
             if index in self._repeats[path]:
@@ -131,7 +131,7 @@ class _RowRanges(Source):
                 yield BadData(getattr(item.error, "reason", "")) if item.error else item.value
 
     def fingerprint(self, part: tuple[str, int]) -> object:
-        return _snapshot(self._manifests[part[0]]).fingerprint()
+        return self._manifests[part[0]].snapshot().fingerprint()
 
 
 class _ImageBuckets(Source):
@@ -174,11 +174,6 @@ def split_of(origin: Origin, known: Callable[[], list[str]]) -> Split:
     return _Tars(source) if isinstance(source, Shards) else _OwnParts(source)
 
 
-def _snapshot(manifest: Manifest) -> Manifest:
-    len(manifest)
-    return manifest
-
-
 def _names(urls: list[str]) -> list[str]:
     """The last part of each, or where those are not distinct, all below their common folder."""
     parts = [name_parts(url) for url in urls]
@@ -193,7 +188,7 @@ def _repeated_rows(manifest: Manifest) -> set[int]:
     """The rows whose key an earlier row has. `join` could not tell them apart."""
     if manifest.key is None:
         return set()
-    rows, seen, repeated = _snapshot(manifest), set[str | None](), set[int]()
+    rows, seen, repeated = manifest.snapshot(), set[str | None](), set[int]()
     for index in range(len(rows)):
         item = rows.item(index, _ANY_CONTEXT, 0)
         if item.key in seen and not item.error:

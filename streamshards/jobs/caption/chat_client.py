@@ -44,10 +44,10 @@ class ChatClient:
         self._trust = self._http.create_ssl_context()  # slow to make, so it is shared
         self._clients: dict[tuple[int, str], Any] = {}
 
-    def send(self, url: str, body: dict[str, Any]) -> Reply:
+    def send(self, url: str, body: bytes) -> Reply:
         openai, http = self._openai, self._http
         try:
-            response = self._client(url).post("/chat/completions", body=body, cast_to=http.Response)
+            response = self._client(url).post("/chat/completions", content=body, cast_to=http.Response)
         except openai.APIStatusError as error:
             message = f"{error.status_code} {_message_of(error.body)}"
             wait = _retry_after(error.response.headers.get("retry-after", ""))

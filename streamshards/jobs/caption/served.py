@@ -22,6 +22,8 @@ from .prompts import Question
 from .servers import Refused, Servers
 
 _SET_BY_THE_JOB = ("model", "messages", "stream", "n")
+_DATA_URL = "data:image/jpeg;base64,"
+_BEFORE_THE_IMAGE = f'{{"url": "{_DATA_URL}'.encode()
 
 
 @dataclass
@@ -75,10 +77,14 @@ class ServedCaptions(Captions):
         key, question = batch["__key__"][place], batch["questions"][name][place]
         seed = stable_hash(batch["__seed__"], key, name, attempt)
 
-        def body(image: bytes, question: Question) -> dict[str, Any]:
-            return self._request.body(self._messages(image, question), seed, attempt > 0)
+        def body(image: bytes, question: Question) -> bytes:
+            fields = self._request.body(self._messages(question), seed, attempt > 0)
+            # Spliced in, since the JSON encoder is slow to scan it for escapes. No
+            # text can pass for the mark, whose quotes would be escaped there.
+            before, mark, after = json.dumps(fields).encode().partition(_BEFORE_THE_IMAGE)
+            return b"".join((before, mark, base64.b64encode(image), after))
 
-        def plain() -> dict[str, Any]:
+        def plain() -> bytes:
             values = dict.fromkeys(question.values, "a picture")
             return body(_plain_picture(), question._replace(values=values))
 
@@ -89,14 +95,13 @@ class ServedCaptions(Captions):
         except Refused as refusal:
             return SampleError("", key, "server", str(refusal), "")
 
-    def _messages(self, image: bytes, question: Question) -> list[dict[str, Any]]:
+    def _messages(self, question: Question) -> list[dict[str, Any]]:
         assert self.prompts
         as_text = functools.partial(for_any_model, most_tokens=self.prompts.alt_tokens)
         prompt, system, _ = question.filled(as_text)
-        url = f"data:image/jpeg;base64,{base64.b64encode(image).decode()}"
         # The image comes first, so that a server's prefix cache serves the next prompt about it.
         content = [
-            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "image_url", "image_url": {"url": _DATA_URL}},
             {"type": "text", "text": prompt},
         ]
         user = {"role": "user", "content": content}

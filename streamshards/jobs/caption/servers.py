@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import urlsplit
 
 from ...core.concurrency import CancelScope
@@ -68,7 +67,7 @@ class Servers:
             self._scope.cancel()
             self._client.close()
 
-    def complete(self, body: dict[str, Any], plain: Callable[[], dict[str, Any]]) -> Reply:
+    def complete(self, body: bytes, plain: Callable[[], bytes]) -> Reply:
         """`plain` makes the same request with a plain picture, which a sound server answers."""
         strikes, backoff, is_last_try = 0, _FIRST_BACKOFF, False
         server = None
@@ -125,7 +124,7 @@ class Servers:
                 server.rests_until = max(server.rests_until, now + _rest(server))
         return server
 
-    def _send(self, server: _Server, body: dict[str, Any]) -> Reply | RequestFault:
+    def _send(self, server: _Server, body: bytes) -> Reply | RequestFault:
         assert self._client
         try:
             reply = self._client.send(server.url, body)
