@@ -45,6 +45,8 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         valid = torch.as_tensor(inputs.get("__valid__", True))
         given = {name: value for name, value in inputs.items() if not name.startswith("__")}
+        if "segment_ids" in given:  # with a cache, a model lets a row's samples see each other
+            given["use_cache"] = False
         if not valid.any():
             # The model still runs, since the other ranks wait for this one's gradients.
             given |= {"labels": inputs["__labels__"]} if "__labels__" in inputs else {}

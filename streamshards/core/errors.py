@@ -76,6 +76,7 @@ class MalformedData(BadData):
 
 _OF_THIS_MACHINE = {
     errno.ENOSPC,
+    errno.EROFS,
     errno.EDQUOT,
     errno.EFBIG,
     errno.EMFILE,
@@ -88,6 +89,8 @@ def is_local_fault(error: BaseException | None) -> bool:
     """A lack of memory, disk or descriptors. The data is not at fault, so it is never skipped."""
     if isinstance(error, OSError) and error.errno in _OF_THIS_MACHINE:
         return True
+    if isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error):
+        return True  # torch has no class of error for it
     return error is not None and (isinstance(error, MemoryError) or is_local_fault(error.__cause__))
 
 

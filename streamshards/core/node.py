@@ -168,7 +168,8 @@ def difference(saved: Any, now: Any, where: str = "the recipe") -> str:
 
 def unknown_length(why: str) -> TypeError:
     return TypeError(
-        f"the length is not known: {why}. loader(epoch_samples=N) gives any pipeline a length"
+        f"the length is not known: {why}. loader(epoch_samples=N) gives a length whatever comes "
+        "before a plain batch(), but not with by=, cost=, pack() or apply()"
     )
 
 

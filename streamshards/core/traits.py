@@ -1,6 +1,7 @@
 """Short digests that tell one run's data and settings from another's."""
 
 import contextlib
+import copyreg
 import dis
 import hashlib
 import itertools
@@ -98,7 +99,8 @@ def settings_of(thing: Any, *methods: str) -> list[Any]:
         if isinstance(value, types.MethodType):
             return value.__qualname__, walk(value.__self__, [value.__name__])
         try:
-            parts: Any = value.__reduce_ex__(4)
+            reducer = copyreg.dispatch_table.get(type(value))  # as for a compiled pattern
+            parts: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:  # as for a lock or an open file, which cannot be pickled
             return type(value).__name__
         if isinstance(parts, str):

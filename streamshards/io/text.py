@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from typing import Any
 
 from ..core.errors import BadData
@@ -65,3 +66,15 @@ def parse_json(data: bytes, limits: Limits) -> Any:
     except (ValueError, RecursionError) as error:
         refuse_lfs_pointer(data)
         raise BadData(f"the JSON is not valid ({error})") from None
+
+
+def refuse_repeated_keys(data: bytes) -> None:
+    """Of a JSON object that `parse_json` has accepted, and of which it kept only the last."""
+    refuse_repeats(
+        [key for key, _ in json.loads(decode_text(data), strict=False, object_pairs_hook=list)]
+    )
+
+
+def refuse_repeats(keys: list[Any]) -> None:
+    if len(set(keys)) < len(keys):
+        raise BadData(f"the key {Counter(keys).most_common(1)[0][0]!r} is repeated")

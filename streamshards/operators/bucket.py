@@ -1,6 +1,7 @@
 """`batch(by=)`: only samples of one bucket share a batch."""
 
 import reprlib
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -168,18 +169,35 @@ class BucketNode(Wrapper):
     def __init__(self, upstream: Node, batch: BucketBatch, stats: Stats) -> None:
         super().__init__(upstream)
         self._batch, self._stats = batch, stats
+        self._has_batch: dict[Hashable, bool] = {}
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         drops = self._batch.drop_last and not context.filler
 
         def finish(item: Item) -> Item:
-            if drops and type(item.value) is Leftover:
-                self._stats.dropped += item.count
-                item.value, item.count = None, 0
+            if item.boundary:
+                self._warn_of_lost_buckets()
+            elif drops and item.value is not None:
+                is_short = type(item.value) is Leftover
+                bucket = item.value[0].bucket
+                self._has_batch[bucket] = self._has_batch.get(bucket, False) or not is_short
+                if is_short:
+                    self._stats.dropped += item.count
+                    item.value, item.count = None, 0
             return self._as_group(item, context)
 
         with opened(self.upstream, context, state) as chunks:
             yield from one_batch_each(chunks, finish)
+        self._warn_of_lost_buckets()
+
+    def _warn_of_lost_buckets(self) -> None:
+        if lost := [bucket for bucket, has_batch in self._has_batch.items() if not has_batch]:
+            warnings.warn(
+                f"drop_last has dropped every sample of the buckets {reprlib.repr(lost)}, which "
+                "never filled a batch; raise hold= or the epoch's length, or keep short batches",
+                stacklevel=1,
+            )
+        self._has_batch = dict.fromkeys(self._has_batch, True)
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         return [self._as_group(item, context) for item in self.upstream.fetch(context, addresses)]

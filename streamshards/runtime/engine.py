@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from dataclasses import replace
 
 from ..core.concurrency import CancelScope
@@ -12,6 +13,7 @@ from ..core.recipe import Recipe
 from ..core.stats import Stats
 from ..core.traits import Identity
 from ..distributed.ranks import Ranks, find_ranks
+from ..operators.shuffle import Shuffle
 from ..transforms.cuda_streams import SideStream
 from .options import Options
 from .planner import Planner
@@ -82,6 +84,16 @@ class Engine:
                 'even="pad" needs a process group: start one, and omit rank= or add group='
             )
         return even == "pad" or (even == "auto" and grouped and self.recipe.shuffles)
+
+    def warn_of_fixed_shares(self) -> None:
+        repeats = self.options.epoch_samples and self.ranks.world_size > 1
+        has_shards = any(len(origin.urls) > 1 for origin in self.recipe.all_origins())
+        if repeats and has_shards and not self.recipe.has(Shuffle):
+            warnings.warn(
+                "under epoch_samples with no shuffle(), each rank repeats the same shards, so "
+                "the samples of small shards come more often than those of large ones",
+                stacklevel=1,
+            )
 
     def context(self, epoch: int) -> StreamContext:
         ranks = self.ranks

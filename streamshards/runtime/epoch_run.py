@@ -87,6 +87,7 @@ class EpochRun:
         engine, progress = self._engine, self._progress
         if self._stream is None:
             warn_of_unsplit_tasks(engine.options.rank, engine.options.world_size)
+            engine.warn_of_fixed_shares()
             engine.pool.prepare(engine.recipe.targets, engine.workers())
             context = replace(engine.context(progress.epoch), pad=pad, by_shard=by_shard)
             self._stream = engine.open_stream(context, progress.position.dump())

@@ -75,7 +75,7 @@ class Fitting(NamedTuple):
         if then and then.likely and identity.likely and then.likely != identity.likely:
             yield Misfit(
                 Gravity.DOUBT,
-                "the shards' sizes or a dataset's content changed since the state was saved. If "
+                "the shards' sizes or the content changed since the state was saved. If "
                 "samples moved, this epoch loses some and repeats others",
             )
 
@@ -112,6 +112,8 @@ def _unwrapped(signature: Any) -> tuple[list[str], Any]:
     stages: list[str] = []
     while "of" in signature or (len(signature) == 1 and "mix" not in signature):
         name = next(name for name in signature if name != "of")
+        if "epoch_samples" in signature:  # which repeats the stream by itself
+            signature = signature | {"of": signature["of"]["repeat"]}
         stages.insert(0, f"{name}({signature[name] if 'of' in signature else ''})")
         signature = signature.get("of", signature[name])
     return stages, signature

@@ -100,7 +100,12 @@ class Normalize(Transform):
             return tensor
         changed.append(tensor)
         # Not on a device, where looking at a value would make the pass wait.
-        if not of_bytes and tensor.is_cpu and tensor.numel() and tensor[..., ::8, ::8].max() > 16:
+        if (
+            not of_bytes
+            and tensor.is_cpu
+            and tensor.numel()
+            and tensor[..., ::8, ::8].float().max() > 16
+        ):
             warnings.warn(
                 f"normalize() divides only uint8 by 255, but is given {tensor.dtype} far above 1",
                 stacklevel=1,

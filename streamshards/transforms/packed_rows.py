@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from .padding import check_fits
 
 ROW_FIELDS = ("position_ids", "segment_ids")
 IGNORED_LABEL = -100
+_LABELS = ("labels", "shift_labels")
 
 
 def fill_values(fields: tuple[str, ...], fill: Any) -> dict[str, float]:
@@ -29,7 +31,7 @@ def fill_values(fields: tuple[str, ...], fill: Any) -> dict[str, float]:
             raise ConfigError(f"fill names {field!r}, which is not among fields={list(fields)}")
         if not isinstance(value, numbers.Real):
             raise ConfigError(f"fill[{field!r}] must be a number, not {value!r}")
-    return {name: fill.get(name, IGNORED_LABEL if name == "labels" else 0) for name in fields}
+    return {name: fill.get(name, IGNORED_LABEL if name in _LABELS else 0) for name in fields}
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +48,11 @@ class StripPadding(Transform):
             raise ConfigError(f"pack() takes dicts, not a {type(value).__name__}")
         sample = dict(value)
         columns = {field: _per_token(sample, field) for field in self.fill}
+        labels, tokens = sample.get("labels"), next(iter(columns.values()))
+        if "labels" not in columns and getattr(labels, "shape", None) == tokens.shape:
+            warnings.warn(
+                "pack() lists the labels; to pack them, name them in fields=", stacklevel=1
+            )
         if "attention_mask" in sample:
             real = _per_token(sample, "attention_mask").bool()
             del sample["attention_mask"]

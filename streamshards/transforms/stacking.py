@@ -153,7 +153,7 @@ def _stack(column: Sequence[Any], what: str) -> Any:
             some = " and ".join(map(str, sorted(map(tuple, shapes))[:2]))
             raise BadData(
                 f"{what} has different shapes, such as {some}; give the samples one size, name "
-                "the field in batch(pad=[...]), or pass collate="
+                "the field in batch(pad=[...]), or pass by= or collate="
             )
         return torch.stack([as_tensor(each) if is_array(each) else each for each in column])
     if all(type(value) is Pair for value in column):

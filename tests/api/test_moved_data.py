@@ -114,3 +114,12 @@ def test_a_refusal_says_in_words_what_differs(paths, tmp_path):
 def test_a_state_holds_no_part_of_a_command(paths):
     _, state = stopped(ss.shards([f"pipe:X=hunter2 cat {path}" for path in paths]))
     assert "hunter2" not in json.dumps(state)
+
+
+def test_shards_of_the_same_names_and_sizes_with_other_samples_are_warned_of(tmp_path):
+    def write(names):
+        return [save(tmp_path / f"{n}.tar", [(f"{x}.txt", b"")]) for n, x in enumerate(names)]
+
+    _, state = stopped(ss.shards(write("abc")), 1)
+    with pytest.warns(UserWarning, match="content changed"):
+        resumed(ss.shards(write("cba")), state)

@@ -145,3 +145,26 @@ def test_it_resumes_at_another_row_length():
         loader.load_state_dict(state)
         rows += loader
     assert sorted(int(key) for row in rows for key in row["__key__"]) == list(range(80))
+
+
+def test_labels_that_are_not_named_are_warned_of_and_shifted_ones_are_filled_as_labels():
+    sample = dict.fromkeys(["input_ids", "labels", "shift_labels"], torch.tensor([1, 2]))
+    with pytest.warns(UserWarning, match="name them in fields="):
+        (row,) = run(ss.samples([sample]).pack(3, fields=["input_ids", "shift_labels"]))
+    assert row["shift_labels"].tolist() == [1, 2, -100]
+
+
+def test_the_trainer_keeps_a_rows_samples_apart_even_if_the_model_would_use_a_cache(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+
+    from streamshards.adapters.trainer import Trainer
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = LlamaConfig(vocab_size=64, num_attention_heads=2, initializer_range=1, **sizes)
+    rows = ss.samples(texts(3, 4)).map(labelled).pack(8, fields=["input_ids", "labels"]).batch(1)
+    args = TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
+    trainer = Trainer(model=(model := LlamaForCausalLM(config)), args=args, loader=rows.loader())
+    model.config.use_cache = True
+    alone = [torch.tensor([sample["input_ids"]]) for sample in texts(3, 4)]
+    expected = sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in alone) / 5
+    assert trainer.compute_loss(model, run(rows)[0]).item() == pytest.approx(expected.item())

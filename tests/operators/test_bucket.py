@@ -112,3 +112,9 @@ def test_it_resumes_at_another_batch_size():
         rest = list(loader)
     assert max(len(batch["n"]) for batch in rest) == 3
     assert Counter(keys(first + rest)) == everything()
+
+
+def test_a_bucket_that_drop_last_loses_altogether_is_warned_of():
+    data = [{"kind": "tall" if n % 10 == 0 else "square"} for n in range(100)]
+    with pytest.warns(UserWarning, match=r"every sample of the buckets \['tall'\]"):
+        run(ss.samples(data).batch(8, by="kind", drop_last=True), epoch_samples=64)

@@ -32,7 +32,7 @@ def table_rows(file: IO[str], path: str) -> Iterator[tuple[dict[str, str] | BadD
     separator = max(_SEPARATORS, key=lambda each: _regularity(_head(file, each)))
     head = _head(file, separator)
     header = _header(head) if head else _Record(0, [])
-    names = _names(header)
+    names = _names(header, [row for row in head if row.line > header.line])
     for line, cells in _records(file, separator, _quoting(file, separator)):
         if line < header.line:
             message = (
@@ -74,9 +74,12 @@ def _quoting(file: IO[str], separator: str) -> bool:
     if separator != "\t":
         return True
     try:
-        return sum(1 for _ in _records(file, separator, quotes=True)) > 0
+        quoted = Counter(len(cells) for _, cells in _records(file, separator, quotes=True))
     except BadData:
         return False
+    # If each line is a whole row, two stray marks must not make one cell of all between them.
+    plain = Counter(len(cells) for _, cells in _records(file, separator, quotes=False))
+    return not (len(plain) == 1 and 1 not in plain and plain.total() > quoted.total())
 
 
 def _head(file: IO[str], separator: str) -> list[_Record]:
@@ -110,8 +113,10 @@ def _holds_data(row: _Record) -> bool:
     return any(is_media_name(cell.strip()) or _VALUE.match(cell) for cell in row.cells)
 
 
-def _names(header: _Record) -> list[str]:
-    if _holds_data(header):
+def _names(header: _Record, below: list[_Record]) -> list[str]:
+    # A first cell such as img_001, above img_002 and img_003, is no name of a column.
+    forms = {re.sub("[0-9]+", "0", row.cells[0]) for row in (header, *below[:3]) if row.cells}
+    if _holds_data(header) or (below and len(forms) == 1 and "0" in forms.pop()):
         raise BadData(f"the CSV has no header: put the columns' names above line {header.line}")
     names = [cell.strip() for cell in header.cells]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:

@@ -32,6 +32,8 @@ def rows_within(whole: dict[str, Any], path: str) -> list[Any] | None:
     kinds = set(map(type, values))
     if kinds == {dict} and _is_indexed_alike(values):  # as pandas writes by default
         return [dict(zip(whole, cells)) for cells in zip(*(each.values() for each in values))]
+    if kinds == {list} and set(whole) - {"index"} == {"columns", "data"}:  # pandas' "split"
+        return [dict(zip(whole["columns"], cells)) for cells in whole["data"]]
     if _is_keyed(whole, kinds):
         return [
             {"file_name": name, **(value if isinstance(value, dict) else {"text": value})}

@@ -51,7 +51,7 @@ class Manifest(Origin):
         self.paths, self.key, self.files, self.limits = paths, key, files, limits
         self.root, self.allow_outside = root, allow_outside
         self.repeats = repeats_among(paths)
-        self._latest: _Snapshot | None = None
+        self._latest: _ManifestVersion | None = None
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,15 +81,15 @@ class Manifest(Origin):
     def size_on_all_ranks(self) -> str:
         return f"{len(self.snapshot())} rows"
 
-    def snapshot(self) -> "_Snapshot":
+    def snapshot(self) -> "_ManifestVersion":
         """Scans the files, again if one was rewritten or replaced."""
         with self._lock:
             if self._latest is None or self._latest.rows.is_stale():
-                self._latest = _Snapshot(self)
+                self._latest = _ManifestVersion(self)
             return self._latest
 
 
-class _Snapshot:
+class _ManifestVersion:
     """The rows as they were at one time."""
 
     def __init__(self, manifest: Manifest) -> None:

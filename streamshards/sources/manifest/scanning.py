@@ -15,7 +15,14 @@ from ...io.compression import decompress
 from ...io.connection import BLOCK
 from ...io.scratch import discard, scratch_faults, scratch_file
 from ...io.streams import LocalStream
-from ...io.text import check_depth, decode_text, encoding_of, parse_json, refuse_lfs_pointer
+from ...io.text import (
+    check_depth,
+    decode_text,
+    encoding_of,
+    parse_json,
+    refuse_lfs_pointer,
+    refuse_repeated_keys,
+)
 from .csv_rows import table_rows
 from .json_rows import elements, rows_within
 
@@ -108,6 +115,7 @@ def _rows_of(file: IO[bytes], in_place: bool, path: str, limits: Limits) -> Iter
     if alone and _is_object(first[0].data, limits):
         within = rows_within(parse_json(first[0].data, limits), path)
         if within is not None:
+            refuse_repeated_keys(first[0].data)
             first = [_encoded(row, first[0].line) for row in within]
     yield from first
     yield from rows

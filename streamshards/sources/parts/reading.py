@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,12 +38,10 @@ class Parts(Origin):
         return PartsNode(self.source, reading)
 
     def identity(self) -> Identity:
-        """The sizes are those of some local files. Only a begun part is sure to matter."""
+        """It glimpses some local files. Only a begun part is sure to matter."""
         some = self.urls[:: -(-len(self.urls) // _MOST_SIZES)]
         paths = [path for path in map(local_path, some) if path and os.path.isfile(path)]
-        return self._listing._replace(
-            likely=digest_of(map(os.path.getsize, paths)) if paths else ""
-        )
+        return self._listing._replace(likely=digest_of(map(_glimpse, paths)) if paths else "")
 
     @functools.cached_property
     def _listing(self) -> Identity:
@@ -143,6 +142,14 @@ class PartsNode(Node):
         return RankAssignment(piece, count, context.reader, context.readers).starting_at(
             state["begun"]
         )
+
+
+def _glimpse(path: str) -> Any:
+    """Its size, and a little of its start and its middle."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return size, [zlib.crc32(os.pread(file.fileno(), 4096, at)) for at in (0, size // 2)]
+    return None
 
 
 def _part_by_part(opener: Opener) -> Iterator[tuple[Item, int]]:

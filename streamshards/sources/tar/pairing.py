@@ -47,6 +47,7 @@ class Pairing:
         self._waiting = WaitingRoom(limits.waiting_bytes, url)
         self._largest: dict[str, int] = {}  # member, of each sample that is near its limit
         self._passed_over: dict[str, int] = {}  # bytes, of each compressed sample that is past it
+        self.without_extension = 0
         self.closed_keys: set[str] = set()
         self.metadata: dict[str, list[str]] = {}
 
@@ -69,6 +70,7 @@ class Pairing:
             parts = split_name(name, last_dot)
             if parts is None:
                 if (parts := split_name(f"./{name}", last_dot)) is None:
+                    self.without_extension += "." not in name.lstrip("./").rpartition("/")[2]
                     continue
                 metadata.setdefault(parts[0], []).append(parts[1])
             key, field = parts

@@ -32,6 +32,8 @@ from .links import Links
 from .pairing import Pairing
 from .reader import TarReader
 
+_PLAIN_NOTES = 3  # such as README and LICENSE
+
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Shards(SeekingSource):
@@ -118,7 +120,7 @@ class _OpenShard:
         else:
             if isinstance(self._stream, CachingStream):
                 self._stream.keep()
-            self._tell_passed_over(tar.trailing_bytes, pairing.metadata)
+            self._tell_passed_over(tar.trailing_bytes, pairing)
             if cursor[1] == 0:
                 self._check_count(len(pairing.closed_keys) - len(pairing.metadata))
             return
@@ -138,10 +140,12 @@ class _OpenShard:
         )
         return layout, Links(path, shards.limits) if layout.is_plain else None
 
-    def _tell_passed_over(self, trailing_bytes: int, metadata: dict[str, list[str]]) -> None:
+    def _tell_passed_over(self, trailing_bytes: int, pairing: Pairing) -> None:
         what = [f"{trailing_bytes:,} bytes after its end marker"] if trailing_bytes else []
-        if images := [key for key, fields in metadata.items() if image_fields(fields)]:
+        if images := [key for key, fields in pairing.metadata.items() if image_fields(fields)]:
             what.append(f"{images[0]!r} and all else in a folder named __like_this__")
+        if pairing.without_extension > _PLAIN_NOTES:
+            what.append(f"{pairing.without_extension:,} members with no extension")
         for each in what:
             message = f"{mask(self.url)}: passed over {each}, as webdataset does"
             warnings.warn(printable(message), RuntimeWarning, stacklevel=1)

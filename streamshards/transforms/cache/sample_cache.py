@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +52,11 @@ class Cache(Operation):
         kept = before[: max(ends, default=0)]
         inner = tuple(stage for stage in before[len(kept) :] if isinstance(stage, Transform))
         shown = [text for stage in inner if (text := stage.settings())]
+        if looks_random := re.search(r"\bRand(?:om)?[A-Z]\w*|\bColorJitter", " ".join(shown)):
+            warnings.warn(
+                f"cache() would keep one draw of {looks_random[0]} for ever; put it after the cache",
+                stacklevel=1,
+            )
         origin, unshown = recipe.origin.cache_identity()
         carried = [settings for stage in inner for settings in _carried_by(stage)]
         hidden = unshown + [digest for digest, _ in carried]

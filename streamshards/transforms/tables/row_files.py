@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +10,7 @@ from ...core.limits import Limits
 from ...core.members import find_field
 from ...io.atomic import json_bytes
 from ...io.tables import check_columns
-from ...io.text import decode_text, parse_json
+from ...io.text import decode_text, parse_json, refuse_repeated_keys, refuse_repeats
 
 Rows: TypeAlias = dict[str, dict[str, Any]]
 FORMATS = ("json", "parquet")
@@ -58,7 +57,7 @@ def load_rows(
     if format == "jsonl":
         content: Any = list(_lines(data, limits))
     elif isinstance(content := parse_json(data, limits), dict):
-        _refuse_repeats(_keys_as_written(data))
+        refuse_repeated_keys(data)
     if isinstance(content, list) and all(isinstance(row, dict) for row in content):
         keys = [row.pop(selection.key_among(list(row))) for row in content]
         content = _by_key(keys, content)
@@ -79,21 +78,11 @@ def _lines(data: bytes, limits: Limits) -> Iterator[Any]:
             raise BadData(f"line {number}: {error}") from None
 
 
-def _keys_as_written(data: bytes) -> list[str]:
-    """A dict would keep only the last of a key that is repeated."""
-    return [key for key, _ in json.loads(decode_text(data), strict=False, object_pairs_hook=list)]
-
-
-def _refuse_repeats(keys: list[Any]) -> None:
-    if len(set(keys)) < len(keys):
-        raise BadData(f"the key {Counter(keys).most_common(1)[0][0]!r} is repeated")
-
-
 def _by_key(keys: list[Any], rows: Iterable[dict[str, Any]]) -> dict[Any, Any]:
     for number, key in enumerate(keys, 1):
         if not isinstance(key, str | int):
             raise BadData(f"the key of row {number} is {key!r:.60}, and no text or whole number")
-    _refuse_repeats(keys)
+    refuse_repeats(keys)
     return dict(zip(keys, rows))
 
 
