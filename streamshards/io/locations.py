@@ -135,14 +135,14 @@ class LocalLocation(Location):
         remove_temporaries(self.path)
 
 
-class _Store:
+class _StoreClients:
     """A client of its own in each process, since none survives a fork."""
 
     def __init__(self, url: str) -> None:
         self.url, self._clients = url, dict[int, Any]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Store, (self.url,)
+        return _StoreClients, (self.url,)
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Any]:
@@ -164,7 +164,7 @@ class _Store:
 class RemoteLocation(Location):
     """Needs neither rename nor append: each file is written in one request."""
 
-    store: _Store
+    store: _StoreClients
     scheme: str
     path: str
 
@@ -251,7 +251,7 @@ def location_of(folder: str | os.PathLike[str]) -> Location:
             f"{shown} cannot be a job's folder. Name a local path, or give the URL of one store "
             "that can list and write, such as s3://bucket/folder, as a string"
         )
-    store = _Store(text)
+    store = _StoreClients(text)
     with store.client():
         path = fsspec.core.url_to_fs(text)[1]
     return RemoteLocation(store, scheme, path.rstrip("/"))

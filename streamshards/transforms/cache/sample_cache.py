@@ -54,7 +54,7 @@ class Cache(Operation):
         shown = [text for stage in inner if (text := stage.settings())]
         if looks_random := re.search(r"\bRand(?:om)?[A-Z]\w*|\bColorJitter", " ".join(shown)):
             warnings.warn(
-                f"cache() would keep one draw of {looks_random[0]} for ever; put it after the cache",
+                f"cache() would keep one draw of {looks_random[0]} for ever; put that after it",
                 stacklevel=1,
             )
         origin, unshown = recipe.origin.cache_identity()
