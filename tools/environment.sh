@@ -3,8 +3,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 enter_environment() {
   local folder=$1 extras=$2 wanted
+  want_libjpeg
   [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-  wanted="$extras $PWD $(cksum < setup.cfg)"
+  wanted="$extras $PWD $(cat setup.* streamshards/transforms/image/kernel/* | cksum)"
   if [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]; then
     "$folder/bin/python" -m pip install --quiet --upgrade pip
     "$folder/bin/python" -m pip install --quiet --editable ".[$extras]"
@@ -13,11 +14,25 @@ enter_environment() {
   export PATH="$PWD/$folder/bin:$PATH"
 }
 
+can_use_apt() {
+  [ "$(id -u)" = 0 ] && command -v apt-get > /dev/null
+}
+
+apt_install() {
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" > /dev/null
+}
+
+# The image kernel is built only with these. Without them its tests are skipped.
+want_libjpeg() {
+  echo '#include <jconfig.h>' | cc -E - &> /dev/null && return
+  if can_use_apt; then apt_install gcc libc6-dev libjpeg-dev; fi
+}
+
 need_ffmpeg() {
   command -v ffmpeg > /dev/null && return
-  if [ "$(id -u)" = 0 ] && command -v apt-get > /dev/null; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends ffmpeg > /dev/null
+  if can_use_apt; then
+    apt_install ffmpeg
   else
     echo "FFmpeg is needed: sudo apt-get install ffmpeg, or your system's equivalent" >&2
     exit 1

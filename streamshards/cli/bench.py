@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.errors import StreamShardsError
+from ..transforms.image.native import path_in_use
 from . import common
 
 
@@ -48,6 +49,7 @@ def run(options: argparse.Namespace) -> int:
     if not stats["delivered"]:
         raise StreamShardsError("the shards hold no sample to time")
     stats["samples_per_second"] = stats["delivered"] / stats["seconds"]
+    stats["jpeg_path"] = path_in_use()
     stats["bottleneck"], stats["advice"] = diagnose(stats, options.fast)
     common.report(options, stats, _lines(stats))
     return common.OK
@@ -85,4 +87,5 @@ def _lines(stats: dict[str, Any]) -> Iterator[str]:
             f"{stage['name']:14}{stage['items']:9}{each:10.3f}"
             f"{stage['starved']:11.2f}{stage['blocked']:11.2f}"
         )
+    yield f"JPEGs go through {stats['jpeg_path']}."
     yield stats["advice"]

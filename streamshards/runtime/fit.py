@@ -75,8 +75,8 @@ class Fitting(NamedTuple):
         if then and then.likely and identity.likely and then.likely != identity.likely:
             yield Misfit(
                 Gravity.DOUBT,
-                "the shards' sizes or the content changed since the state was saved. If "
-                "samples moved, this epoch loses some and repeats others",
+                "the sizes of the shards, or their content, or a dataset's content changed since "
+                "the state was saved. If samples moved, this epoch loses some and repeats others",
             )
 
     def _of_listing(self, then: Identity, now: Identity) -> Iterator[Misfit]:

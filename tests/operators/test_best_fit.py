@@ -160,7 +160,7 @@ def test_the_trainer_keeps_a_rows_samples_apart_even_if_the_model_would_use_a_ca
     from streamshards.adapters.trainer import Trainer
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = LlamaConfig(vocab_size=64, num_attention_heads=2, initializer_range=1, **sizes)
+    config = LlamaConfig(vocab_size=64, num_attention_heads=2, initializer_range=1.0, **sizes)
     rows = ss.samples(texts(3, 4)).map(labelled).pack(8, fields=["input_ids", "labels"]).batch(1)
     args = TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
     trainer = Trainer(model=(model := LlamaForCausalLM(config)), args=args, loader=rows.loader())

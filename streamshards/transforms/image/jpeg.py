@@ -91,7 +91,7 @@ def decode(data: bytes, decoding: Decoding, buffer: Pixels) -> Pixels | None:
     # For a tiny picture several scales give one size, so no size is asked for at full scale.
     height, width = shape if shrink > 1 else (0, 0)
     if drops_a_bit:
-        data = _without_the_lowest_bit(data)
+        data = without_the_lowest_bit(data)
     try:
         pixels: Pixels = simplejpeg.decode_jpeg(
             data, "RGBX", False, repeats_chroma, height, width, 1, buffer
@@ -132,7 +132,7 @@ def _of_frame(frame: bytes) -> Header | None:
     return Header(height, width, UPRIGHT, marker == _PROGRESSIVE_FRAME) if height * width else None
 
 
-def _without_the_lowest_bit(data: bytes) -> bytes:
+def without_the_lowest_bit(data: bytes) -> bytes:
     """The last scan takes over a quarter of the time. Shrinking hides it, if its steps are fine."""
     tables = (data[at + 4 : at + 11] for marker, at, _ in _segments(data) if marker == _TABLES)
     luma = next(tables, b"")

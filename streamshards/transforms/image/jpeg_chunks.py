@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import jpeg, resize
+from . import jpeg, native, resize
 from .geometry import UPRIGHT, CropPlan, Framing, Orientation
 from .resize import Pixels
 
@@ -23,9 +23,9 @@ _local = threading.local()
 
 
 class JpegPlan(NamedTuple):
-    """`options` are the resizer's, and None if the picture keeps its size.
+    """`pixels` are those held while it is decoded, which for a progressive one are all.
 
-    `pixels` are those held while it is decoded, which for a progressive one are all.
+    `packed` is for the kernel. Without it, `options` are for the resizer, if there is a `cut`.
     """
 
     decoding: jpeg.Decoding
@@ -35,16 +35,33 @@ class JpegPlan(NamedTuple):
     upright_shape: tuple[int, int]
     cut: CropPlan | None
     pixels: int
+    packed: bytes | None
+    header: jpeg.Header
+    fast: bool
 
 
 def plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> JpegPlan:
     cut, turn = framing.plan(header.height, header.width, header.turn, seed)
-    decoding = jpeg.decoding_for(header, cut if resize.HAS_BOX_RESIZER else None, fast)
+    return _plan(header, cut, turn, fast, native.IS_BUILT)
+
+
+def _plan(
+    header: jpeg.Header, cut: CropPlan | None, turn: Orientation, fast: bool, for_kernel: bool
+) -> JpegPlan:
+    decoding = jpeg.decoding_for(
+        header, cut if for_kernel or resize.HAS_BOX_RESIZER else None, fast
+    )
+    shrink = decoding.shrink
+    packed = native.packed_plan(header, cut, turn, shrink, fast) if for_kernel and cut else None
+    if for_kernel and not packed:
+        return _plan(header, cut, turn, fast, False)
     shape = cut.shape if cut else decoding.shape
-    options = resize.options_for(cut, decoding.shrink) if cut else None
-    upright_shape = shape[::-1] if turn.transpose else shape
+    options = resize.options_for(cut, shrink) if cut and not packed else None
+    upright = shape[::-1] if turn.transpose else shape
     height, width = header[:2] if header.progressive else decoding.shape
-    return JpegPlan(decoding, options, shape, turn, upright_shape, cut, height * width)
+    return JpegPlan(
+        decoding, options, shape, turn, upright, cut, height * width, packed, header, fast
+    )
 
 
 usual_plan_for = functools.lru_cache(8 * _REMEMBERED)(plan_for)
@@ -57,6 +74,35 @@ def decode_all(
 
     A failure of None says that Pillow should try.
     """
+    if not any(plan.packed for plan in plans):
+        return _decode_with_libraries(payloads, plans)
+    block = np.empty((len(plans), 3, *plans[0].upright_shape), np.uint8)
+    left = _decode_natively(payloads, plans, block)
+    if not left:
+        return block, {}
+    again = [_plan(x.header, x.cut, x.turn, x.fast, False) for x in map(plans.__getitem__, left)]
+    block[left], failures = _decode_with_libraries([payloads[index] for index in left], again)
+    return block, {left[index]: failure for index, failure in failures.items()}
+
+
+def _decode_natively(
+    payloads: Sequence[bytes], plans: Sequence[JpegPlan], block: Pixels
+) -> list[int]:
+    """Returns the pictures that are left for the libraries."""
+    # The kernel declines empty bytes, whatever their plan.
+    stand_in = next(plan.packed for plan in plans if plan.packed)
+    given = [
+        (jpeg.without_the_lowest_bit(data) if plan.decoding.drops_a_bit else data)
+        if plan.packed
+        else b""
+        for data, plan in zip(payloads, plans)
+    ]
+    return native.decode_into(given, [plan.packed or stand_in for plan in plans], block)
+
+
+def _decode_with_libraries(
+    payloads: Sequence[bytes], plans: Sequence[JpegPlan]
+) -> tuple[Pixels, dict[int, Exception | None]]:
     shape, resizes = plans[0].upright_shape, plans[0].cut is not None
     size = _bytes_of(shape)
     bench = _workbench(
@@ -70,7 +116,7 @@ def decode_all(
         (index, data, decoding, source(decoding.shape), options, target(index % slots * size, out))
         if resizes
         else (index, data, decoding, None, None, None)
-        for index, (data, (decoding, options, out, _, _, _, _)) in enumerate(zip(payloads, plans))
+        for index, (data, (decoding, options, out, *_)) in enumerate(zip(payloads, plans))
     ]
     decode, resize_into = jpeg.decode, resize.resizer()
     decoded = bench.decoded if resizes else bench.resized

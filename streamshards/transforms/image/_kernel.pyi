@@ -1,0 +1,7 @@
+from typing import Any
+
+INSTRUCTIONS: str
+
+def decode(
+    payloads: tuple[bytes, ...], plans: bytes, out: Any, is_plain: bool = ..., /
+) -> bytes: ...

@@ -1,0 +1,40 @@
+"""The native kernel, if it was built: one call takes a chunk of JPEGs to their rows of a batch."""
+
+import struct
+from collections.abc import Sequence
+
+from .geometry import CropPlan, Orientation
+from .jpeg import Header
+from .resize import HAS_BOX_RESIZER, Pixels
+
+try:
+    from . import _kernel
+
+    IS_BUILT = True
+except ImportError:
+    IS_BUILT = False
+
+_PACK = struct.Struct("17i").pack
+_LONGEST_SIDE = 1 << 24
+
+
+def path_in_use() -> str:
+    if IS_BUILT:
+        return f"the native kernel, with {_kernel.INSTRUCTIONS}"
+    return f"simplejpeg and {'cykooz.resizer' if HAS_BOX_RESIZER else 'torch'}, with no kernel"
+
+
+def packed_plan(
+    header: Header, cut: CropPlan, turn: Orientation, shrink: int, fast: bool
+) -> bytes | None:
+    """None if the picture is only cropped, which the libraries do exactly."""
+    (region, height, window), (span, width, kept) = cut
+    if (region[1] == height and span[1] == width) or max(height, width) > _LONGEST_SIDE:
+        return None
+    return _PACK(*header[:2], shrink, fast, *region, height, *window, *span, width, *kept, *turn)
+
+
+def decode_into(payloads: Sequence[bytes], plans: Sequence[bytes], block: Pixels) -> list[int]:
+    """Returns the pictures that it declines, since they are unusual or damaged."""
+    done = _kernel.decode(tuple(payloads), b"".join(plans), block)
+    return [index for index, is_done in enumerate(done) if not is_done] if 0 in done else []
