@@ -17,8 +17,8 @@ from ..core.concurrency import CancelScope
 from ..core.errors import (
     BadData,
     ConfigError,
+    SampleError,
     ShardError,
-    bad_sample,
     check_int,
     check_positive,
     describe,
@@ -140,7 +140,9 @@ class Lookup:
             first, stop = (bisect.bisect_left(runs["number"], n) for n in (number, number + 1))
             return read_sample(file, url, runs[first:stop], self._last_dot, self._limits)
         except (BadData, OSError) as error:
-            raise bad_sample(url, f"number {number}", "lookup", describe(error)) from None
+            raise SampleError(
+                url, None, "lookup", describe(error), f"It is its sample {number}."
+            ) from None
 
     def _opened(self, shard: int, _process: int) -> tuple[SeekableFile, Any]:
         """For each process, since no connection survives a fork."""

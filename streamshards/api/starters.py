@@ -92,7 +92,7 @@ def parquet(
 
         ss.parquet("hf://datasets/name/data/", columns=["image", "text"]).decode_image(224)
 
-    `key` is the column of `__key__`: by default `__key__` if there is one, else the row's number.
+    `key` is the column of `__key__`: by default `__key__` or `key`, else the row's number.
     """
     import_extra("pyarrow.parquet", "parquet")
     files = ParquetFiles(

@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     pipeline = pipeline_of(common.spec_of(options), job_arguments.input_options(options))
+    if options.exclude and not options.subset:
+        raise ConfigError("--exclude needs --subset, which names the ids")
     if options.subset:
         field = options.subset_field
         pipeline = pipeline.subset(options.subset, field=field, exclude=options.exclude)

@@ -67,9 +67,11 @@ def run(options: argparse.Namespace) -> int:
 def _find(options: argparse.Namespace) -> dict[str, Any]:
     urls, reading = list_data(common.spec_of(options)), common.shard_options(options)
     if is_table_name(urls[0]):  # a table has no offsets, and is searched
-        rows = shards_or_tables(urls, **reading).subset([options.key])
+        rows = shards_or_tables(urls, **reading).filter(lambda row: row["__key__"] == options.key)
         with rows.loader(rank=0, world_size=1, workers=0) as loader:
             found = list(loader)
+        if not found:
+            raise StreamShardsError(f"no row has the key {options.key!r}")
         if len(found) > 1:
             raise ConfigError(f"{len(found)} rows have the key {options.key!r}; name one file")
         return dict(found[0])

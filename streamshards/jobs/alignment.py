@@ -147,7 +147,7 @@ def _write_all(
             rows, (number, found) = found, next(groups, (None, None))
         if shard in counts:
             rows, ambiguous = _unambiguous(rows)
-            rows = rows.drop_columns(["shard", "place"]).rename_columns([KEY, *table.columns])
+            rows = rows.drop_columns(["shard", "place"]).rename_columns([KEY, *table.names])
             with (out / f"{task.name}.parquet").writer() as file:
                 parquet.write_table(rows, file, write_page_checksum=True)
             result.shards += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..api.starters import manifest
-from ..core.errors import BadData, ConfigError, StreamShardsError, describe, import_extra
+from ..core.errors import BadData, ConfigError, DataError, StreamShardsError, describe, import_extra
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.members import find_field
@@ -34,6 +34,9 @@ class KeyedTable:
             others = [name for name in schema.names if name not in (self._id, "__key__")]
             self.columns = [find_field(dict.fromkeys(others), name) or name for name in columns]
             self.columns = list(dict.fromkeys(self.columns)) or others
+            self.names = list({name.lower(): name for name in columns}.values()) or others
+            if not schema.names:
+                raise BadData("it has no rows")
             check_columns([self._id, *self.columns], schema.names)
         except (BadData, OSError) as error:
             raise self._refusal(error) from None
@@ -88,8 +91,11 @@ class KeyedTable:
     def _text_rows(self) -> Iterator[list[dict[str, Any]]]:
         with manifest(self._spec).loader(rank=0, world_size=1, workers=0) as loader:
             rows = iter(loader)
-            while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-                yield some
+            try:
+                while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+                    yield some
+            except DataError as error:  # whose advice is for a loader
+                raise BadData(error.reason) from None
 
     def _as_text(self, ids: Any) -> Any:
         if "binary" in str(ids.type):  # a hash, or text that was stored as bytes

@@ -67,7 +67,7 @@ class ParquetFiles(SeekingSource):
 
     def _rows(self, table: Any, url: str, request: PartRequest) -> Iterator[Entry]:
         names = table.schema_arrow.names
-        key = self.key or ("__key__" if "__key__" in names else None)
+        key = self.key or next((name for name in ("__key__", "key") if name in names), None)
         columns = list(dict.fromkeys([*(self.columns or names), *filter(None, [key])]))
         check_columns(columns, names)
         files = [name for name in columns if _holds_files(table.schema_arrow.field(name).type)]

@@ -32,6 +32,14 @@ def encoded(field: str, value: Any) -> bytes:
         return value.encode()
     if kind in JSON_FIELDS or kind.endswith("json"):
         return json.dumps(value, default=_as_json).encode()
+    if value is None:
+        raise TypeError(f"{field!r} is None")
+    if kind == "cls" and isinstance(
+        number := value.item() if is_array(value) else value, bool | float
+    ):
+        if number != int(number):
+            raise TypeError(f"a class must be a whole number, not {number}")
+        value = int(number)
     if kind in NUMBER_FIELDS and is_array(value):
         return str(value.item()).encode()
     if kind == "safetensors":
@@ -40,9 +48,11 @@ def encoded(field: str, value: Any) -> bytes:
         own = {name: _compact(as_tensor(each)) for name, each in value.items()}
         return safetensors.torch.save(own)
     if kind in ("pt", "pth"):
+        value = as_tensor(value) if is_array(value) else value
         torch.save(map_tensors(value, _compact), file := io.BytesIO())
         return file.getvalue()
     if kind in ("npy", "npz"):
+        value = np.array(value) if isinstance(value, list | tuple) else value
         value = map_tensors(value, lambda tensor: tensor.numpy(force=True))
     elif kind in (*IMAGE_FIELDS, "image", "img") and isinstance(value, torch.Tensor):
         value = _as_picture(value)

@@ -131,3 +131,21 @@ def test_a_store_takes_an_export(cli, data, bucket, own_cache):
     assert ss.lookup(f"{bucket}/out/")["b"]["jpg"] == PICTURE
     cli(*data[:-1], f"{bucket}/table", "--format", "parquet")
     assert keys(run(ss.parquet(f"{bucket}/table/"))) == ["a", "b"]
+
+
+def test_overwrite_leaves_nothing_of_other_settings_and_lost_files_come_back(paths, tmp_path):
+    out = tmp_path / "out"
+    ss.export(ss.shards(paths), out, format="imagefolder")
+    next(out.rglob("2-3.jpeg")).unlink()
+    assert ss.export(ss.shards(paths), out, format="imagefolder").done == 1
+    ss.export(ss.shards(paths[0]).subset(["0-1"]), out, overwrite=True)
+    assert keys(run(ss.shards(out))) == ["0-1"] and not list(out.rglob("*.jpeg"))
+    with pytest.raises(ss.StreamShardsError, match="export is empty"):
+        ss.export(ss.shards(paths).filter(lambda _: False), out, overwrite=True)
+
+
+def test_an_imagefolder_has_no_name_that_datasets_takes_for_a_split(tmp_path):
+    shard = save(tmp_path / "train-000.tar", [("test_1.jpg", PICTURE), ("contest.jpg", PICTURE)])
+    ss.export(ss.shards(shard), tmp_path / "out", format="imagefolder")
+    names = [row["file_name"] for row in ss.manifest(tmp_path / "out/metadata.jsonl")]
+    assert names == ["trainSet-000/testSet_1.jpg", "trainSet-000/contest.jpg"]

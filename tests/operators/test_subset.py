@@ -145,3 +145,8 @@ def test_it_resumes_on_any_world_size_and_a_cache_may_follow(shards, tmp_path):
     for ids in (EXPECTED, EXPECTED[:2]):
         cached = shards.subset(ids).decode_image(8).cache(Path(tmp_path, "lmdb"))
         assert keys(run(cached)) == ids
+
+
+@pytest.mark.parametrize("text", ["3 # why\n000000004\n17\n25", ",key\n0,3\n1,4\n2,17\n3,25"])
+def test_comments_an_index_column_and_zeros_that_a_spreadsheet_dropped(shards, tmp_path, text):
+    assert keys(run(shards.subset(save(tmp_path / "ids.txt", text.encode())))) == EXPECTED

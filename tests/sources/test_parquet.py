@@ -51,7 +51,7 @@ def test_only_the_columns_asked_for_cross_the_network(tmp_path, server, quick_re
     assert server.sent < 200_000  # of 2 MB
     server.script = [{}, {"status": 503}, {}, {"cut": 10}]
     assert [row["big"] for row in run(ss.parquet(url))] == noise
-    server.script = [{}, {}, {"replace": server.files["/a.parquet"] + b" "}]
+    server.script = [{}, {}, {}, {}, {"replace": server.files["/a.parquet"] + b" "}]
     with pytest.raises(ss.ShardError, match="changed while"):
         run(ss.parquet(url))
     server.ranges = False
@@ -100,3 +100,10 @@ def test_commands_take_tables_but_a_folder_with_tars_means_its_tars(folder, caps
     assert report("get", folder, "7")["fields"]["text"]["text"] == "text 7"
     make_shards(folder, [2])
     assert report("verify", folder)["samples"] == report("verify", f"{folder}/*")["samples"] == 2
+
+
+def test_a_joined_caption_is_not_taken_for_the_rows_own_text(tmp_path):
+    pq.write_table(pa.table({"key": ["b", "a"], "text": ["alt", ""]}), tmp_path / "0.parquet")
+    save(tmp_path / "new/0.json", b'{"a": {"caption": "new"}, "b": {"caption": "new"}}')
+    rows = run(ss.parquet(tmp_path).join(tmp_path / "new").alt_text())
+    assert [(row["__key__"], row["text"]) for row in rows] == [("b", "alt"), ("a", "")]

@@ -104,3 +104,9 @@ def test_write_takes_tensors_and_gives_the_same_bytes_each_time(tmp_path):
     assert [each.tolist() for each in rows] == [sample["json"]["a"]] * 6 == [[4, 5, 6, 7]] * 6
     with pytest.raises(ss.SampleError, match=r"such as input_ids\.npy"):
         ss.write([{"__key__": "k", "input_ids": row}], tmp_path / "c")
+
+
+def test_one_picture_is_decoded_at_two_sizes(paths):
+    sample = run(ss.shards(paths).decode_image(16).decode_image(4, out="small"))[0]
+    assert (sample["image"].shape, sample["small"].shape) == ((3, 16, 16), (3, 4, 4))
+    assert "jpeg" not in sample

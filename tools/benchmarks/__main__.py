@@ -8,12 +8,14 @@ from .measuring import FOLDER
 
 ON_THE_CPU = (
     "throughput",
+    "augmenting",
     "pixels",
     "overheads",
     "gil",
     "processes",
     "memory",
     "training",
+    "stores",
     "shapes",
     "curating",
     "cache",

@@ -4,8 +4,10 @@ The job: shards to batches of 128 holding uint8 images (bicubic shorter side to 
 GPT-2 ids of the alt-text left-padded to 128, and keys.
 """
 
+import functools
 import io
 import json
+import random
 import tarfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,6 +29,13 @@ TRANSFORM = transforms.Compose(
         transforms.PILToTensor(),
     ]
 )
+AUGMENT = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(SIZE, interpolation=transforms.InterpolationMode.BICUBIC),
+        transforms.RandomHorizontalFlip(),
+        transforms.PILToTensor(),
+    ]
+)
 Batches = Iterator[Any]  # each item's first element is the image batch
 
 
@@ -40,6 +49,21 @@ def tokens(records: list[bytes]) -> torch.Tensor:
 
 def pillow_image(payload: bytes) -> torch.Tensor:
     return TRANSFORM(Image.open(io.BytesIO(payload)).convert("RGB"))
+
+
+def augmented_image(payload: bytes) -> torch.Tensor:
+    return AUGMENT(Image.open(io.BytesIO(payload)).convert("RGB"))
+
+
+def random_crop_graph(payload: bytes) -> str:
+    """For FFmpeg, with torchvision's draw of the crop."""
+    stand_in = torch.empty(()).expand(1, *Image.open(io.BytesIO(payload)).size[::-1])
+    draw = transforms.RandomResizedCrop.get_params
+    top, left, height, width = draw(stand_in, (0.08, 1), (3 / 4, 4 / 3))
+    flip = "hflip," if random.random() < 0.5 else ""
+    return (
+        f"crop={width}:{height}:{left}:{top},scale={SIZE}:{SIZE}:flags=bicubic,{flip}format=rgb24"
+    )
 
 
 def members(shard: str) -> Iterator[tuple[str, bytes]]:
@@ -93,7 +117,7 @@ def webdataset_tuned(shards: list[str]) -> Batches:
     return webdataset(shards, turbo_image)
 
 
-def spdl(shards: list[str]) -> Batches:
+def spdl(shards: list[str], augments: bool = False) -> Batches:
     import spdl.io as sio
     from spdl.pipeline import PipelineBuilder
 
@@ -108,7 +132,8 @@ def spdl(shards: list[str]) -> Batches:
 
     def decode(sample: Any) -> Any:
         name, image, record = sample
-        return sio.to_torch(sio.load_image(bytes(image), filter_desc=graph)), record, name
+        filters = random_crop_graph(bytes(image)) if augments else graph
+        return sio.to_torch(sio.load_image(bytes(image), filter_desc=filters)), record, name
 
     def collate(batch: list[Any]) -> Any:
         images, records, names = zip(*batch)
@@ -127,12 +152,16 @@ def spdl(shards: list[str]) -> Batches:
         yield from pipeline
 
 
-def dali(shards: list[str]) -> Batches:
+def dali(shards: list[str], augments: bool = False) -> Batches:
     from nvidia.dali import fn, pipeline_def, types
 
     @pipeline_def(batch_size=BATCH, num_threads=CORES, device_id=None)
     def graph() -> Any:
         image, record = fn.readers.webdataset(paths=shards, ext=["jpeg", "json"], name="reader")
+        if augments:
+            image = fn.decoders.image_random_crop(image, device="cpu")
+            image = fn.resize(image, size=(SIZE, SIZE), interp_type=types.INTERP_CUBIC)
+            return fn.flip(image, horizontal=fn.random.coin_flip()), record
         image = fn.decoders.image(image, device="cpu")
         image = fn.resize(image, resize_shorter=SIZE, interp_type=types.INTERP_CUBIC)
         return fn.crop(image, crop=(SIZE, SIZE)), record
@@ -148,3 +177,8 @@ def dali(shards: list[str]) -> Batches:
 
 
 STOCK = {loader.__name__: loader for loader in (tarfile_loop, webdataset, spdl, dali)}
+AUGMENTING = {
+    "webdataset": functools.partial(webdataset, decode=augmented_image),
+    "spdl": functools.partial(spdl, augments=True),
+    "dali": functools.partial(dali, augments=True),
+}

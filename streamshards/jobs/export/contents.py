@@ -12,7 +12,7 @@ from PIL import Image
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.masking import mask
-from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, NUMBER_FIELDS, kind_of
+from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, NUMBER_FIELDS, image_fields, kind_of
 from ...io.text import parse_json
 from ...transforms.containers import is_array
 from ...transforms.encoding import encoded
@@ -59,6 +59,8 @@ class Contents(NamedTuple):
 
     def picture(self, sample: Mapping[str, Any]) -> tuple[str, bytes]:
         """Its extension and its bytes."""
+        if len(found := image_fields(sample)) > 1:
+            raise BadData(f"it has the pictures {found}; keep() one of them, or export to tars")
         value = sample[field := image_field(dict(sample), None)]
         if not (name := _extension(field, value)):
             raise BadData(f"its {field!r} is a {type(value).__name__}, and not one picture")

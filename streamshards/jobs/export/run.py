@@ -7,12 +7,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...api.pipeline import Pipeline
-from ...core.errors import BadData, ConfigError, Skip, check_choice, check_names, import_extra
+from ...core.errors import (
+    BadData,
+    ConfigError,
+    Skip,
+    StreamShardsError,
+    check_choice,
+    check_names,
+    import_extra,
+)
 from ...core.masking import mask
 from ...core.traits import digest_of
 from ...distributed.torchrun import ending_together
 from ...io.atomic import json_bytes
 from ...io.fingerprint import file_stamp
+from ...io.listing import natural_order
 from ...io.locations import LocalLocation, location_of
 from ...operators.subset import Subset
 from ...runtime.epoch_run import Shard
@@ -99,7 +108,8 @@ class _Export:
         self._folder.claim(None, overwrite)
         everything = self._input.tasks
         share = find_share(everything, rank, world_size)
-        self._folder.roster.enrol(everything, share.in_array)
+        if overwrite:
+            self._remove_others()
         summary, to_do = Summary(share.rank, share.world_size), []
         for task in share.tasks:
             if fault := name_fault(task.name, ".jsonl"):
@@ -110,7 +120,7 @@ class _Export:
                 to_do.append(task)
         if to_do:
             self._write_all(to_do, summary, progress)
-        self._merge(is_stale=bool(to_do))
+        self._merge(is_stale=bool(to_do) or overwrite)
         return summary
 
     def _check_folder(self, overwrite: bool) -> None:
@@ -123,6 +133,13 @@ class _Export:
             for path in filter(None, (task.path for task in self._input.tasks)):
                 if os.path.realpath(path).startswith(os.path.realpath(out.path) + os.sep):
                     raise ConfigError(f"{out} holds the input {path}; name another folder")
+
+    def _remove_others(self) -> None:
+        """The shards that other settings gave, and that this export does not write again."""
+        for name in set(self._folder.names()) - {task.name for task in self._input.tasks}:
+            if not self._record(name):
+                self._clear(name)
+                self._folder.files(name).path("done").remove()
 
     def _marks(self, task: Task) -> dict[str, Any]:
         version, joined = self._input.version(task), self._input.joined(task)
@@ -138,6 +155,9 @@ class _Export:
 
     def _is_done(self, task: Task) -> bool:
         record = None if task.reads_once else self._record(task.name)
+        if record and record.captions and self._writer.format in ("files", "imagefolder"):
+            loose = self._folder.path / self._writer.folder(task.name)
+            record = record if sum(1 for _ in loose.below()) >= record.captions else None
         return record is not None and self._marks(task).items() <= vars(record).items()
 
     def _write_all(self, tasks: list[Task], summary: Summary, progress: bool) -> None:
@@ -188,28 +208,33 @@ class _Export:
 
     def _clear(self, name: str) -> None:
         """Takes away what an earlier run wrote of the shard, in whichever format."""
-        for format in ("tar", "files"):
-            output = self._writer._replace(format=format).output(name)
-            output.remove()
-            output.remove_temporaries()
-        loose = self._folder.path / name
-        for file in list(loose.below()) if loose.is_dir() else ():
-            if "/" not in file and not file.endswith(".tar"):  # those may be other shards'
-                (loose / file).remove()
+        for format in ("tar", "files", "imagefolder"):
+            writer = self._writer._replace(format=format)
+            writer.output(name).remove()
+            writer.output(name).remove_temporaries()
+            loose = self._folder.path / writer.folder(name)
+            for file in list(loose.below()) if loose.is_dir() else ():
+                if "/" not in file and not file.endswith(".tar"):  # those may be other shards'
+                    (loose / file).remove()
 
     def _merge(self, is_stale: bool) -> None:
         """Each rank looks after its last shard, so the one that ends last finds all done."""
         out, format = self._folder.path, self._writer.format
         target, write = _MERGED.get(format, (SIZES_FILE, None))
-        if format == "files" or ((out / target).is_file() and not is_stale):
+        if (out / target).is_file() and not is_stale:
             return
-        names, counts = self._folder.names(), {}
-        for name in names:
-            if not (record := self._record(name)):
+        own, counts = {task.name for task in self._input.tasks}, {}
+        for name in sorted(own.union(self._folder.names()), key=natural_order):
+            if record := self._record(name):
+                counts[name] = record.captions
+            elif name in own:
                 return
-            counts[f"{name}.tar"] = record.captions
+        if not any(counts.values()):
+            raise StreamShardsError("the pipeline gives no sample, so the export is empty")
+        if format == "files":
+            return
         with (out / target).writer() as file:
             if write:
-                write([self._writer.output(name) for name in names], file)
+                write([self._writer.output(name) for name in counts], file)
             else:
-                file.write(json_bytes(counts))
+                file.write(json_bytes({f"{name}.tar": count for name, count in counts.items()}))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -13,6 +14,11 @@ from ...transforms.tables.shard_record import RECORDS
 from .contents import Contents, as_json, safe_name
 
 FORMATS = ("tar", "parquet", "csv", "files", "imagefolder")
+# Hugging Face datasets takes a path with such a word for a split, and then misses the metadata.
+_SPLIT_WORD = re.compile(
+    r"(?<![^-._ 0-9/])(?:train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|dev)"
+    r"(?![^-._ 0-9/])"
+)
 # Raises BadData for a sample that it has written nothing of.
 Write: TypeAlias = Callable[[Mapping[str, Any]], None]
 
@@ -29,6 +35,10 @@ class ShardWriter(NamedTuple):
         if self.format == "tar":
             return self.out / f"{name}.tar"
         return self.out / RECORDS / "rows" / f"{name}.jsonl"
+
+    def folder(self, name: str) -> str:
+        """Of the shard's loose files."""
+        return _SPLIT_WORD.sub(r"\g<0>Set", name) if self.format == "imagefolder" else name
 
     @contextlib.contextmanager
     def writing(self, name: str, file: BinaryIO) -> Iterator[Write]:
@@ -51,7 +61,8 @@ class ShardWriter(NamedTuple):
             field for field in self.fields if field not in row and field[-6:] != "_flags"
         ]:
             raise BadData(f"the sample has no field {lacking[0]!r}, only {list(row)}")
-        return {x: row.get(x) for x in ("__key__", *self.fields)} if self.fields else row
+        names = "__key__", *(["text"] if self.contents.text else []), *self.fields
+        return {name: row.get(name) for name in names} if self.fields else row
 
     def _add_members(
         self, tar: tarfile.TarFile, sample: Mapping[str, Any], taken: set[str]
@@ -73,6 +84,7 @@ class ShardWriter(NamedTuple):
         stem = safe_name(str(sample["__key__"]))
         if stem.lower().endswith(f".{extension}"):  # as the keys of loose images do
             stem = stem[: -len(extension) - 1]
+        name, stem = self.folder(name), self.folder(stem)
         _claim(stem.lower(), taken)
         (self.out / f"{name}/{stem}.{extension}").write(picture)
         if self.format == "files":

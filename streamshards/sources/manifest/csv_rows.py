@@ -102,7 +102,7 @@ def _regularity(head: list[_Record]) -> tuple[float, bool]:
 
 def _header(head: list[_Record]) -> _Record:
     """The first row as wide as most, unless that holds data. Titles have one cell."""
-    rows = [row for row in head if sum(map(bool, map(str.strip, row.cells))) > 1] or head
+    rows = [row for row in head if len(_trimmed(row.cells)) > 1] or head
     usual = Counter(len(_trimmed(row.cells)) for row in rows).most_common(1)[0][0]
     before = list(itertools.takewhile(lambda row: not _holds_data(row), rows))
     wide = (row for row in before if len(_trimmed(row.cells)) >= usual)

@@ -14,6 +14,8 @@ from ...core.global_generators import seed_globals
 from ...core.item import Chunk, Item
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import IMAGE_FIELDS, Need, spellings
+from ...core.operation import Operation
+from ...core.recipe import Recipe
 from ...core.transform import StageContext, Transform
 from ..blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
@@ -55,6 +57,7 @@ class DecodeImage(Transform):
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     flip: float = 0.0
     out: tuple[str, ...] = ()
+    keeps_bytes: bool = False
     buckets: tuple[tuple[int, int], ...] = ()
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
 
@@ -92,6 +95,18 @@ class DecodeImage(Transform):
     @property
     def runs_user_code(self) -> bool:
         return self.transform is not None
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        """An earlier stage that decodes the same member to another field leaves it for this one."""
+        before = [
+            dataclasses.replace(stage, keeps_bytes=True)
+            if isinstance(stage, DecodeImage)
+            and stage.field == self.field
+            and (stage.out or self.out)
+            else stage
+            for stage in before
+        ]
+        return super().joined_to(before, recipe)
 
     def needs(self) -> tuple[Need, ...]:
         return tuple(Need(spellings(field) if field else IMAGE_FIELDS) for field in self.fields)
@@ -139,7 +154,8 @@ class DecodeImage(Transform):
         return image_field(sample, self.fields[0])
 
     def _taken(self, sample: dict[str, Any]) -> list[Any]:
-        return [sample.pop(image_field(sample, field)) for field in self.fields]
+        take = sample.get if self.keeps_bytes else sample.pop
+        return [take(image_field(sample, field)) for field in self.fields]
 
     def _framing_of(
         self, size: tuple[int, int], turn: Orientation, seed: int, item: Item, leads: Leads | None
@@ -163,7 +179,8 @@ class DecodeImage(Transform):
         groups: dict[Any, list[Picture]] = defaultdict(list)
         for item in items:
             try:
-                content = item.value.pop(image_field(item.value, field))
+                take = item.value.get if self.keeps_bytes else item.value.pop
+                content = take(image_field(item.value, field))
                 seed = context.seed(item) if is_random else 0
                 holder = item.value
                 slots: list[Any] = [(out, content, seed)]

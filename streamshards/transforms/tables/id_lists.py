@@ -59,8 +59,9 @@ class IdTable:
 
     def __contains__(self, text: str) -> bool:
         if not self._holds_uids:
-            entry = hash_of(plain_id(text, isinstance(self.example, int)))
-            return struct.unpack("<QQ", entry) in self._pairs
+            # The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros.
+            forms = {plain_id(text), plain_id(text, is_number=True)}
+            return any(struct.unpack("<QQ", hash_of(form)) in self._pairs for form in forms)
         digits = text.replace("-", "")
         return bool(_UID.fullmatch(digits)) and divmod(int(digits, 16), 1 << 64) in self._pairs
 
@@ -168,7 +169,8 @@ def _in_text(path: str, encoding: str, field: str) -> Iterator[str]:
         file.seek(0)
         is_table = not path.lower().endswith(".txt") and all(len(each) != 1 for each in head)
         for line, text in enumerate(file, 1):
-            text = text.strip(" \t\r\n,;\x1a\ufeff\xa0")
+            whole = text.partition(" # ")[0].strip(" \t\r\n\x1a\ufeff\xa0")
+            text = whole.strip(" \t,;")
             if "\0" in text:
                 raise BadData("it is binary, or UTF-16 with no byte-order mark")
             if "\t" in text or (text and is_table):
@@ -177,16 +179,19 @@ def _in_text(path: str, encoding: str, field: str) -> Iterator[str]:
                 text = text[1:-1].replace('""', '"')
             if text and not text.startswith("#") and text.lower() not in names:
                 yield _unspoiled(text, line)
+                yield from [whole] if whole != text and "/" in text else ()  # a URL may end so
 
 
 def _cells(line: str) -> list[str]:
-    return [cell for each in re.split("[\t;,|]", line) if (cell := each.strip(' "\r\n'))]
+    """An empty first one counts, since pandas writes its index there."""
+    line = line.rstrip(" \t\r\n;,|")
+    return [cell.strip(' "') for cell in re.split("[\t;,|]", line)] if line else []
 
 
 def _unspoiled(text: str, line: int) -> str:
     if _SPOILED_NUMBER.fullmatch(text):
         raise BadData(f"line {line}: a spreadsheet has rounded the id to {text}; save ids as text")
-    return text
+    return text[1:] if text[:2] in ("'=", "'+", "'-", "'@") else text  # as CSV exports guard it
 
 
 def _checked(values: Iterable[Any]) -> Iterator[str | int]:

@@ -54,7 +54,12 @@ class Join(Transform):
         records = self._records(item)
         if isinstance(record := _record_of(item, records), dict):
             self._matched.add(item.url)
-        elif record is not None or self.missing == "error":
+        elif record is not None:
+            raise BadData(
+                f"{self.files.name(item.url)} has no object for this key, but {record!r:.40}; "
+                'write rows as {"KEY": {"caption": ...}}'
+            )
+        elif self.missing == "error":
             raise BadData(
                 f"{self.files.name(item.url)} has no object for this key; "
                 'missing="drop" leaves such samples out'

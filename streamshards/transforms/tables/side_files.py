@@ -100,6 +100,10 @@ class SideFiles:
             if found is None:
                 return None
             self._found[url] = found
+            if isinstance(found, LocalLocation) and found.is_file():
+                twins = (found.path.with_suffix(f".{format}") for format in SIDE_FORMATS)
+                if twin := next((x for x in twins if x != found.path and x.is_file()), None):
+                    self.warn(f"{found} is joined, and {twin.name} beside it is not")
         return self._found[url]
 
     def _look(self, url: str, salt: int) -> tuple[tuple[Location, ...], FileState | None]:

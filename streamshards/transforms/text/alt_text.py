@@ -18,6 +18,8 @@ from ...core.members import (
     missing,
     spellings,
 )
+from ...core.operation import Operation
+from ...core.recipe import Recipe
 from ...core.transform import StageContext, Transform
 from ...io.compression import gunzip
 from ...io.text import decode_text, mend_surrogates, parse_json, refuse_lfs_pointer
@@ -34,6 +36,7 @@ class AltText(Transform):
     missing: str = "error"
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
     out: str = "text"
+    follows_join: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("missing", self.missing, "error", "empty")
@@ -47,6 +50,12 @@ class AltText(Transform):
             kind_of(each.removesuffix(".gz")) in TEXT_FIELDS for each in map(str.lower, choices)
         )
         return (Need(fields if is_member else (*fields, "json")),)
+
+    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+        follows_join = any(stage.name == "join" for stage in before)
+        return Transform.joined_to(
+            dataclasses.replace(self, follows_join=follows_join), before, recipe
+        )
 
     def makes(self) -> tuple[str, ...]:
         return (self.out,)
@@ -75,6 +84,8 @@ class AltText(Transform):
             return text
         if (member := _member(sample, "txt")) is not None:
             return as_text(sample[member])
+        if self.follows_join and record is sample and (own := find_field(sample, "text")):
+            return as_text(sample[own])  # a row's own text, and not the caption that was joined
         names = [name for name in _RECORD_KEYS if name in record] or [
             found for name in _RECORD_KEYS if (found := find_field(record, name))
         ]

@@ -1,0 +1,92 @@
+"""The native kernel against Pillow, and against the libraries' path that stands in for it."""
+
+import io
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, encode, photo, psnr, run, save, succeed
+from PIL import Image, ImageOps
+from torchvision.transforms.functional import pil_to_tensor
+
+import streamshards as ss
+from streamshards.transforms.image import jpeg, jpeg_chunks, native
+from streamshards.transforms.image.geometry import Framing
+
+pytestmark = pytest.mark.skipif(not native.IS_BUILT, reason="the kernel was not built")
+
+
+def draw(rng):
+    """A JPEG of a random size and kind, and the settings of a crop."""
+    width, height = rng.randint(16, 451), rng.randint(16, 300)
+    picture, exif = photo("chelsea").resize((width, height)), Image.Exif()
+    exif[0x0112] = rng.randint(1, 8)
+    picture = picture.convert("L") if rng.random() < 0.15 else picture
+    options = {"subsampling": rng.randrange(3), "progressive": rng.random() < 0.3, "exif": exif}
+    data = encode(picture, quality=90, restart_marker_blocks=rng.choice([0, 3]), **options)
+    size = rng.randint(30, 200), rng.randint(30, 200)
+    return data, Framing(size, rng.choice(["center", "random", "pad"]), (0.2, 1), (0.5, 2), 0.5)
+
+
+def with_pillow(data, plan):
+    rows, columns = plan.cut
+    picture = Image.open(io.BytesIO(data)).convert("RGB")
+    for (top, height), (left, width), size in [
+        (rows.region, columns.region, (columns.resized, rows.resized)),
+        (rows.window, columns.window, None),
+    ]:
+        picture = picture.crop((left, top, left + width, top + height))
+        picture = picture.resize(size, Image.Resampling.BICUBIC) if size else picture
+    picture = picture.transpose(Image.Transpose.TRANSPOSE) if plan.turn.transpose else picture
+    picture = ImageOps.flip(picture) if plan.turn.flip_rows else picture
+    return pil_to_tensor(ImageOps.mirror(picture) if plan.turn.flip_columns else picture)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_size_subsampling_and_crop_is_near_pillow_and_the_same_in_plain_c(seed):
+    rng, compared = random.Random(seed), 0
+    for number in range(30):
+        data, framing = draw(rng)
+        plan = jpeg_chunks.plan_for(jpeg.read_header(data, True), framing, False, number)
+        if plan.packed:
+            fast, plain = np.zeros((2, 3, *plan.upright_shape), np.uint8)
+            assert native._kernel.decode((data,), plan.packed, fast) == b"\1"
+            native._kernel.decode((data,), plan.packed, plain, True)
+            assert (fast == plain).all()
+            assert psnr(torch.from_numpy(fast), with_pillow(data, plan)) > 47, (number, plan)
+            compared += 1
+    assert compared > 25
+
+
+def test_what_it_declines_goes_to_the_libraries_within_the_same_chunk(tmp_path, monkeypatch):
+    sound, exact = encode(photo("chelsea")), encode(photo("chelsea").resize((80, 64)))
+    cut = sound[: len(sound) * 19 // 20] + b"\xff\xd9"
+    tiny, rgb = encode(photo().resize((9, 9))), encode(photo("chelsea"), keep_rgb=True)
+    pictures = [sound, cut, exact, tiny, rgb, sound] * 8
+    shards = ss.shards(save(tmp_path / "0.tar", [(f"{n}.jpg", x) for n, x in enumerate(pictures)]))
+    options = {"on_error": "skip", "max_skipped": 1, "workers": 0}
+    with_kernel = run(shards.decode_image(64), **options)
+    monkeypatch.setattr(native, "IS_BUILT", False)
+    jpeg_chunks.usual_plan_for.cache_clear()
+    without = run(shards.decode_image(64), **options)
+    jpeg_chunks.usual_plan_for.cache_clear()
+    assert len(with_kernel) == len(without) == 40
+    for ours, theirs in zip(with_kernel, without):
+        is_declined = int(ours["__key__"]) % 6 in (2, 3, 4)
+        assert ours["image"].equal(theirs["image"]) == is_declined
+        assert psnr(ours["image"], theirs["image"]) > 50
+
+
+def test_a_plan_that_does_not_fit_is_refused_before_anything_is_written():
+    data = encode(photo("chelsea"))
+    framing = Framing(32, "center", (1, 1), (1, 1), 0)
+    plan = jpeg_chunks.plan_for(jpeg.read_header(data, True), framing, False, 0).packed
+    with pytest.raises(ValueError, match="does not fit"):
+        native._kernel.decode((data,), plan, np.zeros(3 * 32 * 31, np.uint8))
+    other = encode(photo("chelsea").reduce(2))
+    assert native._kernel.decode((other,), plan, np.zeros(3 * 32 * 32, np.uint8)) == b"\0"
+
+
+def test_a_short_fuzzing_under_the_sanitizers_finds_nothing():
+    assert "decoded" in succeed([ROOT / "tools/fuzz_kernel", 2000]).stdout

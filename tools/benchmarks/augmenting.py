@@ -1,0 +1,37 @@
+"""The reference job with a random resized crop and a flip, beside the peers."""
+
+import functools
+from typing import Any
+
+import torch
+
+import streamshards as ss
+
+from . import peers
+from .measuring import corpus, drain, race, ratio, reference_job
+
+
+def rates_on(shards: list[str], rounds: int) -> dict[str, float]:
+    def peer(loader: Any) -> int:
+        return sum(len(batch[0]) for batch in loader(shards))
+
+    runs = {name: functools.partial(peer, each) for name, each in peers.AUGMENTING.items()}
+    for name, fast in {"streamshards": False, "streamshards_fast": True}.items():
+        job = reference_job(ss.shards(shards), crop="random", flip=True, fast=fast)
+        runs[name] = functools.partial(drain, job)
+    return race(runs, rounds)
+
+
+def measure() -> dict[str, Any]:
+    torch.set_num_threads(1)
+    rates_on(corpus("small")[:2], rounds=1)
+    figures = {}
+    for kind in ("small", "web"):
+        rates = rates_on(corpus(kind), rounds=3)
+        best = max(peers.AUGMENTING, key=rates.__getitem__)
+        figures[kind] = {
+            "samples/s": rates,
+            "over the best stock peer": ratio(rates, "streamshards", best),
+            "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
+        }
+    return figures
