@@ -39,23 +39,23 @@ static int compare_resamplers(void)
     int height = between(1, 90), width = between(1, 90), halved = between(0, 1), turns = between(0, 1);
     Axis rows = any_axis(height), columns = any_axis(width);
     Workspace workspace = {0};
-    Filter filters[4];
+    Filter filters[3];
     Plane planes[3];
-    bool is_possible = true;
-    for (int n = 0; n < 4; n++) {
-        int half = n > 1 && halved, side = ((n % 2 ? width : height) + half) >> half;
-        is_possible &= make_filter(&filters[n], &workspace.filters[n], n % 2 ? columns : rows, 1,
-                                   half, side, turns);
-    }
+    int half_height = (height + halved) >> halved, half_width = (width + halved) >> halved;
+    bool is_possible =
+        make_filter(&filters[0], &workspace.filters[0], rows, 1, false, height, turns) &&
+        make_filter(&filters[1], &workspace.filters[1], rows, 1, halved, half_height, turns) &&
+        make_filter(&filters[2], &workspace.filters[2], columns, 1, false, width, turns);
     for (int n = 0; n < 3; n++) {
-        size_t stride = (size_t)width + OVERREAD;
-        planes[n] = (Plane){noise(stride * height), stride, 0, &filters[2 * !!n], &filters[2 * !!n + 1]};
+        int side = n ? half_width : width;
+        size_t stride = (size_t)side + OVERREAD, size = stride * (n ? half_height : height);
+        planes[n] = (Plane){noise(size), stride, 0, side, n && halved, &filters[!!n]};
         workspace.planes[n].bytes = planes[n].pixels;
     }
     size_t size = 3 * (size_t)rows.kept * columns.kept;
     uint8_t *plain = malloc(size), *fast = malloc(size);
-    if (is_possible && (!resample_plain(planes, 3, turns, &workspace.strips, plain) ||
-                        !VECTORISED(planes, 3, turns, &workspace.strips, fast) ||
+    if (is_possible && (!resample_plain(planes, 3, &filters[2], turns, &workspace.strips, plain) ||
+                        !VECTORISED(planes, 3, &filters[2], turns, &workspace.strips, fast) ||
                         memcmp(plain, fast, size)))
         abort();
     free(plain), free(fast), release(&workspace);

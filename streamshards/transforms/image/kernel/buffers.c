@@ -16,9 +16,9 @@ void *reserve(Buffer *buffer, size_t size)
 
 void release(Workspace *workspace)
 {
-    for (int n = 0; n < 4; n++)
+    for (int n = 0; n < 3; n++) {
         free(workspace->filters[n].bytes);
-    for (int n = 0; n < 3; n++)
         free(workspace->planes[n].bytes);
+    }
     free(workspace->strips.bytes);
 }

@@ -24,7 +24,7 @@ typedef struct {
     struct jpeg_error_mgr errors;
     struct jpeg_progress_mgr progress;
     jmp_buf way_out;
-    Filter filters[4]; /* rows and columns of luma, then of chroma */
+    Filter rows[2], columns; /* the rows of luma, and of chroma */
     Plane planes[3];
 } Decoder;
 
@@ -66,28 +66,28 @@ static int subsampling(const struct jpeg_decompress_struct *jpeg, int index, boo
 static bool make_filters(Decoder *decoder, const Plan *plan, Workspace *workspace)
 {
     const struct jpeg_decompress_struct *jpeg = &decoder->jpeg;
-    for (int of_rows = 0; of_rows < 2; of_rows++) {
-        /* The flips are those of the upright picture, whose rows may be the stored columns. */
-        bool reversed = of_rows != !!plan->transpose ? plan->flip_rows : plan->flip_columns;
-        const Filter *filter = NULL;
-        for (int index = 0, before = 0; index < jpeg->num_components; index++) {
-            const jpeg_component_info *component = &jpeg->comp_info[index];
-            int factor = subsampling(jpeg, index, of_rows), slot = 2 * !!index + !of_rows;
-            int side = (int)(of_rows ? component->downsampled_height : component->downsampled_width);
-            if (!factor || (index == 2 && factor != before))
-                return false;
-            if (factor != before) {
-                filter = &decoder->filters[slot];
-                if (!make_filter(&decoder->filters[slot], &workspace->filters[slot],
-                                 of_rows ? plan->rows : plan->columns, plan->shrink, factor == 2,
-                                 side, reversed))
-                    return false;
-            }
-            *(of_rows ? &decoder->planes[index].rows : &decoder->planes[index].columns) = filter;
-            before = factor;
-        }
+    /* The flips are those of the upright picture, whose rows may be the stored columns. */
+    bool flips_rows = plan->transpose ? plan->flip_columns : plan->flip_rows;
+    bool flips_columns = plan->transpose ? plan->flip_rows : plan->flip_columns;
+    bool is_made[2] = {false, false};
+    for (int index = 0; index < jpeg->num_components; index++) {
+        const jpeg_component_info *component = &jpeg->comp_info[index];
+        int down = subsampling(jpeg, index, true), across = subsampling(jpeg, index, false);
+        if (!down || !across || (!index && down * across > 1))
+            return false;
+        int slot = down - 1, height = (int)component->downsampled_height;
+        if (!is_made[slot] && !make_filter(&decoder->rows[slot], &workspace->filters[slot],
+                                           plan->rows, plan->shrink, slot, height, flips_rows))
+            return false;
+        is_made[slot] = true;
+        decoder->planes[index] = (Plane){
+            .width = (int)component->downsampled_width,
+            .is_narrow = across == 2,
+            .rows = &decoder->rows[slot],
+        };
     }
-    return true;
+    return make_filter(&decoder->columns, &workspace->filters[2], plan->columns, plan->shrink,
+                       false, decoder->planes[0].width, flips_columns);
 }
 
 /* libjpeg gives a band of so many rows of the component at a time. */
@@ -159,7 +159,8 @@ static bool decode(Decoder *decoder, const uint8_t *data, size_t size, const Pla
     jpeg_calc_output_dimensions(jpeg);
     return make_filters(decoder, plan, workspace) && make_room(decoder, workspace) &&
            jpeg_start_decompress(jpeg) && read_bands(decoder, plan->may_stop_early) &&
-           resample(decoder->planes, count, plan->transpose, &workspace->strips, out);
+           resample(decoder->planes, count, &decoder->columns, plan->transpose, &workspace->strips,
+                    out);
 }
 
 bool decode_picture(const uint8_t *data, size_t size, const Plan *plan, Resampler *resample,

@@ -36,8 +36,9 @@ typedef struct {
 typedef struct {
     uint8_t *pixels;
     size_t stride;
-    int top;
-    const Filter *rows, *columns;
+    int top, width;
+    bool is_narrow; /* it has one value for two pixels of a row */
+    const Filter *rows;
 } Plane;
 
 /* Memory that is kept from one picture to the next. */
@@ -47,11 +48,12 @@ typedef struct {
 } Buffer;
 
 typedef struct {
-    Buffer filters[4], planes[3], strips;
+    Buffer filters[3], planes[3], strips;
 } Workspace;
 
 /* Writes 3 x H x W bytes. False if memory ran out. With one plane the picture is grey. */
-typedef bool Resampler(const Plane *planes, int count, bool transpose, Buffer *strips, uint8_t *out);
+typedef bool Resampler(const Plane *planes, int count, const Filter *columns, bool transpose,
+                       Buffer *strips, uint8_t *out);
 Resampler resample_plain, resample_avx2, resample_neon;
 
 void *reserve(Buffer *buffer, size_t size);

@@ -12,8 +12,13 @@ typedef __m256i Vector;
 TARGET static inline Vector splat(int16_t value) { return _mm256_set1_epi16(value); }
 TARGET static inline Vector load(const int16_t *from) { return _mm256_loadu_si256((void *)from); }
 TARGET static inline void store(int16_t *to, Vector v) { _mm256_storeu_si256((void *)to, v); }
-TARGET static inline Vector add(Vector a, Vector b) { return _mm256_add_epi16(a, b); }
+TARGET static inline Vector add(Vector a, Vector b) { return _mm256_adds_epi16(a, b); }
 TARGET static inline Vector multiply(Vector a, Vector b) { return _mm256_mulhrs_epi16(a, b); }
+
+TARGET static inline Vector between(Vector value, Vector low, Vector high)
+{
+    return _mm256_min_epi16(_mm256_max_epi16(value, low), high);
+}
 
 TARGET static inline Vector widen(const uint8_t *from)
 {

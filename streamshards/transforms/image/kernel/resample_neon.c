@@ -22,7 +22,13 @@ static inline void store(int16_t *to, Vector value)
 
 static inline Vector add(Vector a, Vector b)
 {
-    return (Vector){vaddq_s16(a.low, b.low), vaddq_s16(a.high, b.high)};
+    return (Vector){vqaddq_s16(a.low, b.low), vqaddq_s16(a.high, b.high)};
+}
+
+static inline Vector between(Vector value, Vector low, Vector high)
+{
+    return (Vector){vminq_s16(vmaxq_s16(value.low, low.low), high.low),
+                    vminq_s16(vmaxq_s16(value.high, low.high), high.high)};
 }
 
 static inline Vector multiply(Vector a, Vector b)

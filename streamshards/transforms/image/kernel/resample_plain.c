@@ -15,11 +15,21 @@ typedef struct {
     int16_t lanes[LANES];
 } Vector;
 
+static inline int within(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 static inline Vector splat(int16_t value) { EACH_LANE(value); }
 static inline Vector load(const int16_t *from) { EACH_LANE(from[n]); }
 static inline Vector widen(const uint8_t *from) { EACH_LANE(from[n] << 7); }
-static inline Vector add(Vector a, Vector b) { EACH_LANE(a.lanes[n] + b.lanes[n]); }
 static inline void store(int16_t *to, Vector value) { memcpy(to, &value, sizeof value); }
+
+static inline Vector add(Vector a, Vector b)
+{
+    EACH_LANE(within(a.lanes[n] + b.lanes[n], INT16_MIN, INT16_MAX));
+}
+
+static inline Vector between(Vector value, Vector low, Vector high)
+{
+    EACH_LANE(within(value.lanes[n], low.lanes[n], high.lanes[n]));
+}
 
 static inline Vector multiply(Vector a, Vector b)
 {
@@ -29,7 +39,7 @@ static inline Vector multiply(Vector a, Vector b)
 static inline void narrow(uint8_t *to, Vector value)
 {
     for (int n = 0; n < LANES; n++)
-        to[n] = (uint8_t)(value.lanes[n] < 0 ? 0 : value.lanes[n] > 255 ? 255 : value.lanes[n]);
+        to[n] = (uint8_t)within(value.lanes[n], 0, 255);
 }
 
 static inline void transpose(const int16_t *from, size_t stride, int16_t *to)
