@@ -16,6 +16,7 @@ from ..core.recipe import Recipe
 from ..core.transform import StageContext
 from ..transforms.image import jpeg, pillow
 from ..transforms.image.decode import DecodeImage
+from ..transforms.image.finding import image_field
 from ..transforms.image.geometry import UPRIGHT
 
 MAX_PIXELS = 1 << 20
@@ -41,7 +42,7 @@ class BoundedImage(DecodeImage):
         if isinstance(value.get("image"), Image.Image | torch.Tensor):
             image = self._shrunk(_as_picture(value["image"]))
         else:
-            data = value.pop(self.find(value))
+            data = value.pop(image_field(value, None))
             if not isinstance(data, bytes):
                 raise BadData(f"the image must be one picture, not a {type(data).__name__}")
             header = jpeg.read_header(data, exif=True)

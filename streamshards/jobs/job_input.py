@@ -158,7 +158,7 @@ def description_of(pipeline: Pipeline) -> dict[str, Any]:
     split = "last-dot" if isinstance(source, Shards) and source.last_dot else "first-dot"
     found: dict[str, Any] = {"split": split}
     if isinstance(origin, Manifest):
-        found = {"key": origin.key, "files": list(origin.files)}
+        found |= {"key": origin.key, "files": list(origin.files)}
     return found | ({"stages": ".".join(shown)} if shown else {})
 
 
