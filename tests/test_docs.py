@@ -43,13 +43,20 @@ def data(tmp_path, monkeypatch):
     ss.write(samples, "data", shard_samples=1)
 
 
-def test_readme(tmp_path):
+def commands(page, server):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    lines = [line.replace("http://127.0.0.1:8000/v1", server.url) for line in lines]
+    return [shlex.split(line, True)[1:] for line in lines if line.startswith("streamshards")]
+
+
+def test_readme(tmp_path, chat):
     names = run_page("README.md")
     assert names["batch"]["image"].shape == (2, 3, 224, 224)
     assert names["state"]["version"] == 1
-    lines = "".join(blocks("README.md", "sh")).splitlines()
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("streamshards")]
-    assert [main(command) for command in commands] == [0, 0, 0]
+    assert list(map(main, commands("README.md", chat))) == [0] * 4
+    assert (
+        "known as" in json.loads((tmp_path / "served/00001.json").read_text())["rocket"]["caption"]
+    )
     assert len(json.loads((tmp_path / "captions/00000.json").read_text())["coffee"]["caption"]) > 10
     assert (tmp_path / "preview.html").read_text().count("<dt>caption") == 2
 
@@ -82,6 +89,22 @@ def test_the_clip_recipe():
 
 def test_captioning():
     assert run_page("docs/captioning.md")["samples"][0]["caption"] == "coffee, 600 by 400 pixels"
+
+
+def test_jobs():
+    assert [sample["__key__"] for sample in run_page("docs/jobs.md")["bright"]] == ["coffee"]
+
+
+def test_servers(chat):
+    assert list(map(main, commands("docs/servers.md", chat))) == [0] and len(chat.requests) == 2
+
+
+def test_the_prompts_and_checks_of_captioning(chat, tmp_path):
+    save(tmp_path / "long-prompt.txt", b"At length: {alt}")
+    served = ["--server", chat.url, "--model=m", "--overwrite"]
+    found = [each for each in commands("docs/captioning.md", chat) if "scores/" not in each]
+    assert [main(each + served * (each[0] == "caption")) for each in found] == [0] * 6
+    assert "At length: rocket" in chat.prompts
 
 
 def test_commands():

@@ -3,7 +3,17 @@ import subprocess
 import sys
 
 import pytest
-from helpers import PROGRAMS, free_port, make_shards, wait_until
+from helpers import (
+    PROGRAMS,
+    ROOT,
+    free_port,
+    is_running,
+    make_shards,
+    rows_in,
+    save,
+    succeed,
+    wait_until,
+)
 
 import streamshards as ss
 
@@ -66,3 +76,30 @@ def test_no_torchrun_node_ends_before_the_other_is_done(tmp_path, program):
         for node in nodes:
             node.terminate()
     assert (tmp_path / "ends").read_text().split() == ["2", "2"]
+
+
+STAND_IN = """#!{python}
+import os, sys, chat_server
+class Handler(chat_server.ChatHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+open("pid", "w").write(str(os.getpid()))
+server = chat_server.ChatServer(port=int(sys.argv[sys.argv.index("--port") + 1]))
+server.RequestHandlerClass = Handler
+server.serve_forever()
+"""
+
+
+def test_the_slurm_script_starts_a_server_and_stops_it(paths, tmp_path):
+    srun = '#!/bin/sh\nshift\nSLURM_LOCALID=0 SLURM_PROCID=1 SLURM_NTASKS=2 exec "$@"'
+    command = f'#!/bin/sh\nexec {sys.executable} -m streamshards "$@"'
+    vllm = STAND_IN.format(python=sys.executable)
+    for name, text in {"srun": srun, "vllm": vllm, "streamshards": command}.items():
+        os.chmod(save(tmp_path / "bin" / name, text.encode()), 0o755)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "FIRST_PORT": str(free_port())}
+    script = ["bash", ROOT / "tools/caption-served.sbatch", "m", "data", "--out", "out"]
+    succeed([*script, "--prompt", "it's $HOME; {alt}"], env=env, cwd=tmp_path)
+    assert rows_in(tmp_path / "out")["3-2"]["caption"].endswith("it's $HOME; 3-2")
+    wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))

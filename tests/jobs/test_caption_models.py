@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
-from helpers import encode, photo, record, save
+from helpers import encode, job_status, photo, record, save
 
 import streamshards as ss
-from streamshards.jobs.caption.huggingface import HuggingFaceCaptioner
-from streamshards.jobs.caption.prompts import PLAIN_PROMPT, Prompts
+from streamshards.jobs.caption.huggingface import DEFAULT_MODEL, HuggingFaceCaptioner
+from streamshards.jobs.caption.prompts import PLAIN_PROMPT, PROMPT, Prompts
+from streamshards.jobs.revisions import resolve_revision
 
 PHOTOS = {
     "chelsea": ("my pet", ["cat"]),
@@ -56,6 +57,7 @@ def test_batched_captions_equal_single_ones_and_name_what_is_there(tmp_path):
     assert found == captions(tmp_path / "1/x.json")
     for name, (_, words) in PHOTOS.items():
         assert any(word in found[name].lower() for word in words), found[name]
+    assert len(job_status(tmp_path / "3")["settings"]["revision"]) == 40
 
 
 def test_alt_text_stays_text(smolvlm):
@@ -87,7 +89,9 @@ def test_no_alt_text_gets_the_plain_prompt(smolvlm):
     assert PLAIN_PROMPT in smolvlm.processor.tokenizer.decode(inputs["input_ids"][0])
 
 
-def test_another_architecture_from_a_folder_samples_by_its_seed(smolvlm, tmp_path):
+@pytest.fixture
+def llava(smolvlm, tmp_path):
+    """A tiny random model whose own settings ask for beam search."""
     import transformers as t
 
     tokenizer = smolvlm.processor.tokenizer
@@ -102,7 +106,10 @@ def test_another_architecture_from_a_folder_samples_by_its_seed(smolvlm, tmp_pat
         text_config=t.LlamaConfig(vocab_size=len(tokenizer), **small),
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
     )
-    t.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
+    torch.manual_seed(0)
+    network = t.LlavaForConditionalGeneration(config)
+    network.generation_config.num_beams = 3
+    network.save_pretrained(tmp_path / "llava")
     t.LlavaProcessor(
         t.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         tokenizer,
@@ -111,6 +118,119 @@ def test_another_architecture_from_a_folder_samples_by_its_seed(smolvlm, tmp_pat
         num_additional_image_tokens=1,
         chat_template=smolvlm.processor.chat_template,
     ).save_pretrained(tmp_path / "llava")
+    return tmp_path / "llava"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each `generate`."""
+    from transformers import GenerationMixin
+
+    found, generate = [], GenerationMixin.generate
+
+    def noting(self, **arguments):
+        found.append(arguments)
+        return generate(self, **arguments)
+
+    monkeypatch.setattr(GenerationMixin, "generate", noting)
+    return found
+
+
+def test_greedy_has_no_beams_and_a_cut_caption_is_drawn_again(llava, calls, smolvlm, tmp_path):
+    shard = photo_shard(tmp_path / "x.tar", {"coffee": "Pikolo."})
+    options = {"system": "Be brief.", "begin": "{alt}. It is", "device_map": "cpu"}
+    (row,) = ss.caption(
+        shard, model=llava, max_new_tokens=2, retry_flagged=1, limit=1, **options
+    ).tried
+    assert row["caption"].startswith("Pikolo. It is")
+    assert (row["caption_flags"], row["caption_tries"]) == (["cut"], 2)
+    assert [(call["num_beams"], call["do_sample"]) for call in calls] == [(1, False), (1, True)]
+    prompt = smolvlm.processor.tokenizer.decode(calls[0]["input_ids"][0])
+    assert "System: Be brief." in prompt and prompt.endswith("Assistant: Pikolo. It is")
+
+
+def test_a_folder_of_the_first_release_goes_on_as_it_began(llava, calls, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("streamshards.jobs.caption.recipes.DEFAULT_MODEL", "llava")
+    sizes, prepare = [], HuggingFaceCaptioner.prepare
+    monkeypatch.setattr(
+        HuggingFaceCaptioner,
+        "prepare",
+        lambda self, images, texts: sizes.append(images[0].size) or prepare(self, images, texts),
+    )
+    shard = save(
+        tmp_path / "x.tar", [("a.jpg", encode(photo().resize((2048, 2048)))), ("a.txt", b"Eileen")]
+    )
+    settings = {"model": "llava", "prompt": PROMPT, "plain_prompt": PLAIN_PROMPT}
+    settings |= {"max_new_tokens": 2, "temperature": 0.0, "top_p": 1.0, "dtype": "auto"}
+    settings |= {"split_images": False, "field": "caption", "seed": 0, "split": "first-dot"}
+    job = json.dumps({"format": 1, "settings": settings, "first_batch_size": 8})
+    save(tmp_path / "old/.streamshards/job", job.encode())
+    for out in ("old", "new"):
+        ss.caption(shard, out, max_new_tokens=2, overwrite=True)
+    assert (tmp_path / "old/.streamshards/job").read_text() == job
+    assert sizes == [(2048, 2048), (1024, 1024)]
+    assert [call.get("num_beams") for call in calls] == [None, 1]
+    begun = [
+        captions(tmp_path / f"{out}/x.json")["a"].startswith("Eileen.") for out in ("old", "new")
+    ]
+    assert begun == [False, True]
+    with pytest.raises(ss.ConfigError, match=r"\(max_pixels was None, now 99\)"):
+        ss.caption(shard, "old", max_new_tokens=2, max_pixels=99)
+
+
+def test_internvl_tiles_only_on_request(smolvlm, tmp_path):
+    import transformers as t
+
+    names = {"start_image_token": "<img>", "end_image_token": "</img>"}
+    names |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
+    tokenizer = t.AutoTokenizer.from_pretrained(smolvlm.model, extra_special_tokens=names)
+    small = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = t.InternVLConfig(
+        vision_config={"image_size": 32, "patch_size": 8, **small},
+        text_config={"model_type": "qwen2", "vocab_size": 64, "num_key_value_heads": 2, **small},
+    )
+    t.InternVLForConditionalGeneration(config).save_pretrained(tmp_path)
+    t.InternVLProcessor(
+        t.GotOcr2ImageProcessor(size={"height": 32, "width": 32}),
+        tokenizer,
+        t.InternVLVideoProcessor(),
+        image_seq_length=4,
+        chat_template=smolvlm.processor.chat_template.replace("<image>", "<IMG_CONTEXT>"),
+    ).save_pretrained(tmp_path)
+    tiles = []
+    for split in (False, True):
+        (captioner := HuggingFaceCaptioner(str(tmp_path), split_images=split)).load()
+        ((inputs, _),) = captioner.prepare([photo("coffee")], questions(["x"]))
+        tiles.append(len(inputs["pixel_values"]))
+    assert tiles == [1, 7]
+
+
+def test_a_folder_keeps_to_the_commit_that_it_began_with():
+    commit = resolve_revision(DEFAULT_MODEL, None, None)
+    assert len(commit) == 40 and resolve_revision(DEFAULT_MODEL, "main", None) == commit
+    stored = {"model": DEFAULT_MODEL, "revision": "0" * 40}
+    assert resolve_revision(DEFAULT_MODEL, None, stored) == "0" * 40
+    assert resolve_revision(DEFAULT_MODEL, "main", stored) == commit
+
+
+def test_a_models_own_code_runs_only_on_request(llava, tmp_path):
+    config = json.loads((llava / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForImageTextToText": "own.Own"}
+    (llava / "config.json").write_text(json.dumps(config))
+    (llava / "own.py").write_text("raise RuntimeError('its own code ran')")
+    shard = photo_shard(tmp_path / "x.tar", {"coffee": "a"})
+    assert ss.caption(shard, model=llava, limit=1, max_new_tokens=1).captions == 1
+    with pytest.raises(ss.ConfigError, match="its own code ran"):
+        ss.caption(shard, model=llava, limit=1, trust_remote_code=True)
+
+
+def test_another_architecture_from_a_folder_samples_by_its_seed(llava, tmp_path):
     shard = photo_shard(tmp_path / "x.tar", {"coffee": "<image> a", "chelsea": "b c d e"})
     found = []
     for number, seed in enumerate([0, 0, 1]):

@@ -47,7 +47,9 @@ class ChatClient:
     def send(self, url: str, body: bytes) -> Reply:
         openai, http = self._openai, self._http
         try:
-            response = self._client(url).post("/chat/completions", content=body, cast_to=http.Response)
+            response = self._client(url).post(
+                "/chat/completions", content=body, cast_to=http.Response
+            )
         except openai.APIStatusError as error:
             message = f"{error.status_code} {_message_of(error.body)}"
             wait = _retry_after(error.response.headers.get("retry-after", ""))
