@@ -93,13 +93,14 @@ class Servers:
                             server, "refuses every request, even with a plain picture", control
                         )
                     strikes = 0
-            if self._is_overdue(fault.retry_after if len(self._servers) == 1 else 0):
+            has_another = self._has_another(server)
+            if not has_another and self._is_overdue(fault.retry_after * (len(self._servers) == 1)):
                 what = f"gives no caption, and --server-wait is {self._patience:g} s"
                 raise _stop(server, what, fault)
             wait = max(
                 min(fault.retry_after, self._patience), backoff * self._jitter.uniform(0.5, 1)
             )
-            self._scope.sleep(0 if self._has_another(server) else wait)
+            self._scope.sleep(0 if has_another else wait)
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
     def _pick(self, avoid: _Server | None = None, only: _Server | None = None) -> _Server:
