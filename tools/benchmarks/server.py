@@ -1,11 +1,12 @@
 """The caption command against a stub server: busy slots, images a second, and memory."""
 
+import base64
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import requests
 
 import streamshards as ss
+from streamshards.jobs.caption.chat_client import ChatClient
 
 from .measuring import FOLDER, corpus
 
-SLOTS, SHARDS, SAMPLES_A_SHARD = 64, 40, 50
+SLOTS, SHARDS, SAMPLES_A_SHARD, TIMES = 64, 40, 50, 6
 
 
 @contextlib.contextmanager
@@ -31,7 +33,7 @@ def stub(shortest: float, longest: float) -> Iterator[str]:
 
 
 def run(shards: list[str], url: str) -> dict[str, float]:
-    """The stub's report, with the peak memory of the job's process."""
+    """The stub's report, with the CPU time and the peak memory of the job's process."""
     with tempfile.TemporaryDirectory(dir=FOLDER) as out:
         command = [sys.executable, "-m", "streamshards", "caption", *shards, "--out", out]
         command += ["--server", url, "--model=stub", f"--concurrency={SLOTS}", "--quiet"]
@@ -39,7 +41,8 @@ def run(shards: list[str], url: str) -> dict[str, float]:
         _, status, usage = os.wait4(job.pid, 0)
     if status:
         raise RuntimeError("the job failed")
-    return {**requests.get(url, timeout=60).json(), "megabytes": usage.ru_maxrss / 1024}
+    used = {"cpu": usage.ru_utime + usage.ru_stime, "megabytes": usage.ru_maxrss / 1024}
+    return {**requests.get(url, timeout=60).json(), **used}
 
 
 def linked(shards: list[str], times: int, folder: str) -> list[str]:
@@ -50,6 +53,18 @@ def linked(shards: list[str], times: int, folder: str) -> list[str]:
     return [folder]
 
 
+def client_milliseconds(url: str, shard: str) -> float:
+    """The CPU time of one request in OpenAI's client, with a body of the job's size."""
+    images = [sample["jpeg"] for sample in ss.shards(shard)]
+    client = ChatClient(None, 60)
+    client.send(url, b"{}")
+    bodies = list(map(base64.b64encode, images))
+    start = time.process_time()
+    for body in bodies:
+        client.send(url, body)
+    return 1000 * (time.process_time() - start) / len(bodies)
+
+
 def measure() -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         source = ss.shards(corpus("small")).take(SHARDS * SAMPLES_A_SHARD)
@@ -57,18 +72,16 @@ def measure() -> dict[str, Any]:
         with stub(0.05, 1.5) as url:
             slow = run(short, url)
         with stub(0, 0) as url:
-            twice = linked(corpus("small"), 2, f"{scratch}/twice")
-            instant = [run(twice, url) for _ in range(3)]
-            memory = {
-                SHARDS * times: round(
-                    run(linked(short, times, f"{scratch}/{times}"), url)["megabytes"]
-                )
-                for times in (1, 4, 16)
-            }
+            few, many = run(short, url), run(linked(short, TIMES, f"{scratch}/many"), url)
+            instant = run(corpus("small"), url)
+            client = client_milliseconds(url, corpus("small")[0])
+    each = (many["cpu"] - few["cpu"]) / (many["requests"] - few["requests"])
     return {
         "share of slots busy": round(slow["busy"], 3),
-        "images/s with instant replies": round(
-            statistics.median(each["requests"] / each["seconds"] for each in instant)
-        ),
-        "peak MB by number of shards": memory,
+        "images/s with instant replies": round(instant["requests"] / instant["seconds"]),
+        "CPU ms an image": {"job": round(1000 * each, 2), "client alone": round(client, 2)},
+        "peak MB by number of shards": {
+            SHARDS: round(few["megabytes"]),
+            SHARDS * TIMES: round(many["megabytes"]),
+        },
     }
