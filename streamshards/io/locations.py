@@ -169,7 +169,8 @@ class RemoteLocation(Location):
     path: str
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.path.lstrip('/')}"
+        url = f"{self.scheme}://{self.path.lstrip('/')}"
+        return mask(url) if "@" in self.path.partition("/")[0] else url
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self.store, self.scheme, f"{self.path}/{name}")

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from pathlib import Path
 
@@ -6,7 +7,17 @@ import numpy as np
 import pyarrow.dataset
 import pytest
 import torch
-from helpers import all_keys, job_status, make_shards, resources, rows_in, run, save, wait_until
+from helpers import (
+    ROOT,
+    all_keys,
+    job_status,
+    make_shards,
+    resources,
+    rows_in,
+    run,
+    save,
+    wait_until,
+)
 
 import streamshards as ss
 
@@ -290,3 +301,22 @@ def test_status_gives_the_pace_of_each_rank(paths, out, monkeypatch, cli):
     note = out / ".streamshards/ranks/0"
     note.write_text(json.dumps(during["ranks"][0] | {"noted": 0}))
     assert job_status(out)["ranks"][0]["state"] == "silent"
+
+
+def test_a_stored_folder_of_tables_with_a_journal_of_rows_goes_on(out):
+    shutil.copytree(ROOT / "tests/golden/annotations-v1", out)
+    shards, seen = ss.shards(ROOT / "tests/golden/shards"), []
+
+    def later(batch):
+        seen.extend(batch["__key__"])
+        return {"n": [0] * len(batch["__key__"])}
+
+    annotate(shards.batch(1), later, out, format="parquet", settings={"version": 1})
+    samples = run(shards.join(out, missing="drop"))
+    assert [(s["n"], s.get("n_flags")) for s in samples] == [
+        (1, None),
+        (2, ["even"]),
+        (3, None),
+        (0, None),
+    ]
+    assert seen == ["1-2"] and job_status(out)["skipped"] == {"annotate: ValueError: no": 1}

@@ -275,7 +275,7 @@ def test_under_torchrun_a_broken_shard_stops_no_other_rank(data, tmp_path):
     assert status(tmp_path / "out")["done"] == 3
 
 
-def run_on_ray(data, tmp_path, **variables):
+def run_on_ray(data, tmp_path, command=None, **variables):
     from ray._private.accelerators import get_all_accelerator_resource_names
 
     # Ray asks cloud metadata servers who it is unless it finds this file, even with statistics off.
@@ -291,10 +291,16 @@ def run_on_ray(data, tmp_path, **variables):
             "NOTES": str(tmp_path),
             **variables,
         }
-        return execute(
-            [sys.executable, *arguments(data, tmp_path / "out", "--engine=ray", "--actors=2")],
-            env=env,
-        )
+        command = command or arguments(data, tmp_path / "out")
+        return execute([sys.executable, *command, "--engine=ray", "--actors=2"], env=env)
+
+
+def test_ray_actors_caption_through_a_server_into_a_store(data, tmp_path, chat, bucket):
+    command = ["-m", "streamshards", "caption", data, "--out", bucket, "--model=m"]
+    result = run_on_ray(data, tmp_path, [*command, "--server", chat.url])
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert (status(bucket)["captions"], len(chat.requests)) == (23, 23)
+    assert {rank["actor"] for rank in status(bucket)["ranks"]} <= {1, 2}
 
 
 def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):

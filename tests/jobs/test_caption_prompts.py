@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import encode, flat, pair, rows_in, save
+from helpers import all_keys, encode, flat, pair, rows_in, save
 
 import streamshards as ss
 
@@ -64,6 +64,12 @@ def test_limit_prints_and_leaves_the_folder_alone(caption, chat, tmp_path):
     assert "alt-text: a cat" in said and r"caption: A \x1b[2J dog" in said and "1 cut" in said
     assert len(chat.requests) == 1 and not (tmp_path / "out").exists()
     assert "--out" in caption(code=2)
+
+
+def test_limit_gives_a_local_model_no_more_than_that(paths):
+    seen = []
+    ss.caption(paths, model=lambda images, texts: seen.extend(texts) or texts, limit=7)
+    assert seen == all_keys([5, 0, 2])
 
 
 def test_your_own_captioner_gets_the_full_image_unless_you_ask(tmp_path):

@@ -134,3 +134,11 @@ def test_kills_at_random_moments_lose_only_what_was_in_flight(place, chat, tmp_p
     assert rows_in(out) == {
         key: {"caption": f"Something red, known as {key}"} for key in all_keys(sizes)
     }
+
+
+def test_credentials_in_the_url_of_a_folder_are_not_shown(paths, bucket):
+    url = bucket.replace("//", "//me:SECRET123@")
+    for attempt in (lambda: caption(paths, url), lambda: ss.shards(paths).join(url)):
+        with pytest.raises(ss.StreamShardsError, match=bucket[5:]) as caught:
+            attempt()
+        assert "SECRET123" not in str(caught.value)

@@ -48,8 +48,9 @@ class LocalCaptions(Captions):
 
     def ask(self, batch: dict[str, Any], name: str, attempt: int, places: list[int]) -> list[Any]:
         queries, seed = _queries(batch, name, places), batch["__seed__"]
-        is_whole = len(places) == len(batch["__key__"]) and name in batch["prepared"]
-        prepared = batch["prepared"].pop(name) if is_whole else self._prepare(queries)
+        prepared = batch["prepared"].pop(name, None)
+        if not prepared or len(prepared.queries) + len(prepared.refused) != len(queries):
+            prepared = self._prepare(queries)
         if attempt or name != self.columns.names[0]:
             seed = stable_hash(seed, name, attempt)
         answers = self._generate(prepared, seed, again=attempt > 0) | prepared.refused
