@@ -1,6 +1,7 @@
 """Makers of real shards, and the checks that several test files share."""
 
 import gzip
+import importlib.metadata
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import psutil
+import pytest
 import torch
 from PIL import Image
 
@@ -26,6 +28,14 @@ ROOT = Path(__file__).parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
 GPT2 = "openai-community/gpt2"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 9\n" % (b"0" * 64)
+
+
+def _has_jpeg_decoder():
+    found = importlib.metadata.distributions(name="torchcodec")
+    return any(not each.version.startswith("0.") for each in found)
+
+
+needs_jpeg_decoder = pytest.mark.skipif(not _has_jpeg_decoder(), reason="needs torchcodec 1.0")
 
 
 def encode(image, kind="JPEG", **options):

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ..core.errors import ConfigError, Skip, StateError, check_int
 from ..core.position import StoredPosition
 from ..core.recipe import Recipe
+from ..distributed.devices import device_for_objects
 from ..operators.compose import CANNOT_RESUME, Compose
 from ..operators.repeat import Repeat
 from ..operators.shuffle import Shuffle
@@ -182,5 +183,6 @@ def gather_states(loader: Loader, state: dict[str, Any] | None = None) -> list[d
     if ranks.group is None:
         raise ConfigError("these ranks have no process group; collect each state_dict() yourself")
     states: list[Any] = [None] * torch.distributed.get_world_size(ranks.group)
-    torch.distributed.all_gather_object(states, state, ranks.group)
+    with device_for_objects(ranks.group, loader._engine.pool.devices.values()):
+        torch.distributed.all_gather_object(states, state, ranks.group)
     return states

@@ -122,6 +122,8 @@ class Engine:
 
     def open_stream(self, context: StreamContext, state: State) -> Prefetch:
         depth = self.options.prefetch if self.pool.workers else 0
+        if any(each.type in ("mps", "xpu") for each in self.pool.devices.values()):
+            depth = 0  # there is no side stream for these, and MPS is not safe across threads
         gpu = next((each for each in self.pool.devices.values() if each.type == "cuda"), None)
         if depth and gpu is not None and (self._copies is None or self._copies.device != gpu):
             self._copies = SideStream(gpu)

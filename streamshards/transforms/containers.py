@@ -35,7 +35,8 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
         if type(value) is dict or not isinstance(value, MutableMapping):
             return changed
         value = copy.copy(value)
-        value.update(changed)
+        for name, inner in changed.items():  # a ModelOutput refuses `update`
+            value[name] = inner
     elif isinstance(value, list | tuple):
         parts = [map_tensors(inner, change) for inner in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

@@ -1,6 +1,8 @@
 """All use of CUDA streams: copies to a GPU, and their hand-over to the consumer."""
 
+import ctypes
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from .containers import map_tensors
 
 _WORTH_SPLITTING = 8 << 20
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class SideStream:
@@ -21,6 +24,8 @@ class SideStream:
         """Makes it the calling thread's stream."""
         torch.cuda.set_device(self.device)
         torch.cuda.set_stream(self._stream)
+        if torch.version.cuda:  # and not ROCm
+            _stay_out_of_captures()
 
     def mark(self) -> Any:
         """An event that follows all work so far."""
@@ -37,6 +42,21 @@ class SideStream:
             return tensor
 
         map_tensors(values, claim)
+
+
+def _stay_out_of_captures() -> None:
+    """Else pinning memory in this thread would break a CUDA graph that another is capturing.
+
+    torch sets the mode only for the thread that captures, so this asks the driver.
+    """
+    mode = ctypes.c_int(_RELAXED)
+    if code := ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode)):
+        warnings.warn(
+            f"the CUDA driver gave error {code} for the prefetch thread's capture mode; capture "
+            'CUDA graphs with capture_error_mode="thread_local"',
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def copy_to(tensor: torch.Tensor, device: torch.device, streams: int) -> torch.Tensor:

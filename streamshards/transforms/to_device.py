@@ -1,5 +1,6 @@
 """The `to` stage. It copies on the current stream, which the runtime picks."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,4 +40,11 @@ class To(Transform):
 
 
 def move(value: Any, device: torch.device, streams: int = 1) -> Any:
-    return map_tensors(value, lambda tensor: copy_to(tensor, device, streams))
+    return map_tensors(value, lambda tensor: copy_to(_held_by(device, tensor), device, streams))
+
+
+def _held_by(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    if device.type != "mps" or tensor.dtype != torch.float64:
+        return tensor
+    warnings.warn("MPS has no float64, so such tensors become float32", stacklevel=1)
+    return tensor.float()

@@ -1,12 +1,31 @@
-"""Copies to a GPU. These have to pass there; without one they are skipped."""
+"""What has to pass on a GPU. Tests that take a `device` run on the CPU as well."""
 
+import json
+import os
+import threading
+
+import numpy as np
 import pytest
 import torch
-from helpers import make_shards, run
+from helpers import (
+    PROGRAMS,
+    encode,
+    make_shards,
+    needs_jpeg_decoder,
+    psnr,
+    run,
+    save,
+    succeed,
+    torchrun,
+    wait_until,
+)
+from PIL import Image
+from tiny_model import save_tiny_model
 
 import streamshards as ss
 
-pytestmark = pytest.mark.gpu
+gpu = pytest.mark.gpu
+on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 SIZE = 4 << 20
 
 
@@ -22,6 +41,7 @@ def stall():
     torch.cuda._sleep(50_000_000)
 
 
+@gpu
 @pytest.mark.parametrize("streams", [1, 3])
 @pytest.mark.parametrize("prefetch", [0, 3])
 @pytest.mark.parametrize("own_stream", [False, True])
@@ -42,6 +62,7 @@ def test_a_slow_consumer_gets_the_right_checksum_of_each_batch(own_stream, prefe
     assert torch.cat(sums).tolist() == [index * SIZE for index in range(96)]
 
 
+@gpu
 def test_the_consumer_waits_for_slow_device_stages():
     def slow(batch):
         stall()
@@ -55,6 +76,7 @@ def test_the_consumer_waits_for_slow_device_stages():
                 assert (stream == torch.cuda.current_stream()) == (prefetch == 0)
 
 
+@gpu
 def test_the_same_chain_on_both_devices(tmp_path):
     chain = ss.shards(make_shards(tmp_path, [9])).decode_image(32).batch(4)
     on_gpu = run(chain.to("auto").normalize("clip"), processes=2, even="pad")
@@ -63,5 +85,90 @@ def test_the_same_chain_on_both_devices(tmp_path):
         torch.testing.assert_close(batch["image"].cpu(), expected["image"])
 
 
+@gpu
+def test_copies_do_not_break_the_capture_of_a_graph():
+    """The second sample is pinned, and the third looks for a free block, during the capture."""
+    capturing, copied = threading.Event(), []
+
+    def held(size):
+        assert size == 1 or capturing.wait(60)
+        return torch.ones(size, dtype=torch.uint8)
+
+    def noted(tensor):
+        copied.append(len(tensor))
+        return tensor
+
+    sizes = [1, 300 << 20, 600 << 20]  # more than any block that other tests left in the cache
+    chain = ss.samples(sizes).map(held).to("cuda").map(noted)
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    with chain.loader(prefetch=4) as loader:
+        next(items := iter(loader))
+        with torch.cuda.graph(graph):
+            capturing.set()
+            wait_until(lambda: copied == sizes, 60)
+            y = x * 2
+        assert [int(item.count_nonzero()) for item in items] == sizes[1:]
+    x.fill_(3)
+    graph.replay()
+    assert y.tolist() == [6] * 4
+
+
+@needs_jpeg_decoder
+@on_both
+@pytest.mark.filterwarnings("error:the JPEG decoder")
+def test_only_a_picture_that_shrinks_far_is_left_to_the_cpu(device, tmp_path, monkeypatch):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8))
+    sides = (64, 480, 496, 1600)
+    members = [(f"{side}.jpg", encode(noise.resize((side, side)))) for side in sides]
+    source = ss.shards(save(tmp_path / "x.tar", members))
+    (expected,) = run(source.decode_image(16).batch(4))
+    resized, interpolate = [], torch.nn.functional.interpolate
+
+    def noted(batch, *args, **options):
+        if batch.is_floating_point():
+            resized.append((batch.shape[-1], batch.device.type))
+        return interpolate(batch, *args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "interpolate", noted)
+    (batch,) = run(source.decode_image(16, device=device).batch(4))
+    assert sorted(resized) == [(64, device), (480, device)]
+    assert batch["image"].device.type == device
+    assert min(map(psnr, batch["image"].cpu(), expected["image"])) >= 30
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+def test_to_keeps_the_containers_of_transformers(device):
+    from transformers import BatchEncoding
+    from transformers.modeling_outputs import BaseModelOutput
+
+    x = torch.ones(2)
+    row = {"out": BaseModelOutput(x, hidden_states=(x, x)), "in": BatchEncoding({"ids": x})}
+    (moved,) = run(ss.samples([row]).to(device))
+    out = moved["out"]
+    assert (type(out), type(moved["in"])) == (BaseModelOutput, BatchEncoding)
+    tensors = out.last_hidden_state, out["last_hidden_state"], out[1][1], moved["in"].ids
+    assert {tensor.device.type for tensor in tensors} == {device}
+    assert out.attentions is None
+    assert row["out"].last_hidden_state is row["out"][0] is row["in"].ids is x
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=gpu)])
+def test_ranks_that_never_set_their_device_gather_states(backend):
+    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
+    path = {"PYTHONPATH": os.environ.get("PYTHONPATH", ""), "NCCL_SOCKET_IFNAME": "lo"}
+    result = succeed(torchrun(ranks, PROGRAMS / "gathers.py", backend), env=path, timeout=300)
+    assert result.stdout.count(f"gathered {ranks} states") == ranks
+
+
+@on_both
+def test_captions_of_a_tiny_model(device, paths, tmp_path):
+    model = save_tiny_model(tmp_path / "model")
+    ss.caption(paths[3], tmp_path / "out", model=model, device=device, max_new_tokens=4)
+    rows = json.loads((tmp_path / "out/3.json").read_text())
+    assert [len(row["caption"].split()) for row in rows.values()] == [4, 4, 4]
+
+
+@gpu
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the default model")
 def test_captions(paths, tmp_path):
     assert ss.caption(paths[3], tmp_path / "out", device="cuda", max_new_tokens=4).captions == 3

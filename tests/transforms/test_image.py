@@ -13,6 +13,7 @@ from helpers import (
     flat,
     keys,
     make_shards,
+    needs_jpeg_decoder,
     pair,
     photo,
     psnr,
@@ -184,6 +185,7 @@ def test_a_delivered_tensor_is_never_overwritten(tmp_path):
         assert all(torch.equal(*both) for both in held)
 
 
+@needs_jpeg_decoder
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_decoding_on_a_device_falls_back_for_each_image(device, tmp_path):
     exif = Image.Exif()

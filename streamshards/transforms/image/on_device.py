@@ -15,7 +15,12 @@ from ...core.transform import StageContext
 from ..to_device import move
 from . import jpeg, resize
 from .decode import DecodeImage
+from .geometry import CropPlan
 from .jpeg_chunks import JpegPlan
+
+# torch's antialiasing keeps its filter in a GPU's shared memory. That is full at 47 times with
+# CUDA, and at 31 with the 64 lanes of ROCm.
+_MOST_SHRINKING = 30
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,7 +43,11 @@ class DecodeImageOnDevice(DecodeImage):
         self, payloads: Sequence[bytes], plans: Sequence[JpegPlan], context: StageContext
     ) -> list[Any]:
         device = context.devices[self.device]
-        whole = [n for n, data in enumerate(payloads) if _seems_whole(data, device)]
+        whole = [
+            n
+            for n, (data, plan) in enumerate(zip(payloads, plans))
+            if _can_resize(plan.cut) and _seems_whole(data, device)
+        ]
         # torchcodec would apply the EXIF orientation itself, whatever `exif` says.
         unturned = [payloads[n].replace(b"Exif\0\0", b"Skip\0\0") for n in whole]
         images = {}
@@ -60,6 +69,10 @@ class DecodeImageOnDevice(DecodeImage):
             raise
         except RuntimeError as error:
             raise ConfigError(f"{device} takes no pictures: {error}") from error
+
+
+def _can_resize(cut: CropPlan | None) -> bool:
+    return cut is None or all(axis.region[1] <= _MOST_SHRINKING * axis.resized for axis in cut)
 
 
 def _seems_whole(data: bytes, device: torch.device) -> bool:
