@@ -1,14 +1,20 @@
 # Sourced by the other tools, which then run from the root of the checkout.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+kernel_checksum() {
+  cat setup.py streamshards/transforms/image/kernel/* | cksum
+}
+
+# Takes a folder, our extras, and any further requirements.
 enter_environment() {
   local folder=$1 extras=$2 wanted
+  shift 2
   want_libjpeg
   [ -x "$folder/bin/python" ] || "${PYTHON:-python3}" -m venv "$folder"
-  wanted="$extras $PWD $(cat setup.* streamshards/transforms/image/kernel/* | cksum)"
+  wanted="$extras $* $PWD $(cksum < setup.cfg) $(kernel_checksum)"
   if [ "$(cat "$folder/installed" 2>/dev/null)" != "$wanted" ]; then
     "$folder/bin/python" -m pip install --quiet --upgrade pip
-    "$folder/bin/python" -m pip install --quiet --editable ".[$extras]"
+    "$folder/bin/python" -m pip install --quiet --editable ".[$extras]" "$@"
     echo "$wanted" > "$folder/installed"
   fi
   export PATH="$PWD/$folder/bin:$PATH"

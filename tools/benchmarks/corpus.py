@@ -18,7 +18,6 @@ import uuid
 from pathlib import Path
 
 from PIL import Image
-from skimage import data
 
 PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
 VOCABULARY = (
@@ -74,9 +73,21 @@ def add(tar: tarfile.TarFile, name: str, payload: bytes) -> None:
     tar.addfile(member, io.BytesIO(payload))
 
 
-def write_corpus(kind: str, out: Path, shards: int = 8, per_shard: int = 512) -> None:
-    rng = random.Random(0)
-    photos = [Image.fromarray(getattr(data, name)()) for name in PHOTOS]
+def photographs() -> list[Image.Image]:
+    from skimage import data
+
+    return [Image.fromarray(getattr(data, name)()) for name in PHOTOS]
+
+
+def write_corpus(
+    kind: str,
+    out: Path,
+    shards: int = 8,
+    per_shard: int = 512,
+    seed: int = 0,
+    photos: list[Image.Image] | None = None,
+) -> None:
+    rng, photos = random.Random(seed), photos or photographs()
     for shard in range(shards):
         path = out / str(shard % 100) / f"{shard}.tar"
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,43 +1,69 @@
-"""Copy overlap, and GPU against CPU decoding. Needs a CUDA device."""
+"""Copy overlap, GPU against CPU decoding, scaling over cores, and the peers that are installed.
 
-import functools
+It needs a CUDA device and no network. A part that fails, crashes or hangs loses only its figures.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
-import torch
-
-import streamshards as ss
-
-from .measuring import corpus, race, ratio, reference_job
-from .pixels import lowest_psnr
+_LONGEST_PART = 100
 
 
-def overlap() -> dict[str, Any]:
-    """Batches of 64 MB, and a step of matrix products that waits for its result."""
-    batches = ss.samples([{"x": torch.ones(64 << 20, dtype=torch.uint8)}] * 100)
-    weights = torch.randn(4096, 4096, device="cuda")
-
-    def train(prefetch: int, streams: int) -> int:
-        with batches.to("cuda", streams=streams).loader(prefetch=prefetch) as loader:
-            return len([float((weights @ weights @ weights).sum() + b["x"][0]) for b in loader])
-
-    layouts = {"no overlap": (0, 1), "overlap": (2, 1), "two streams": (2, 2)}
-    rates = race({name: functools.partial(train, *layout) for name, layout in layouts.items()})
-    return {"steps/s": rates, "overlap over none": ratio(rates, "overlap", "no overlap")}
-
-
-def decoding(kind: str) -> dict[str, Any]:
-    def epoch(pipeline: ss.Pipeline) -> int:
-        samples = sum(len(batch["image"]) for batch in pipeline)
-        torch.cuda.synchronize()
-        return samples
-
-    source = ss.shards(corpus(kind))
-    jobs = {"cpu": reference_job(source), "gpu": reference_job(source, device="cuda")}
-    rates = race({name: functools.partial(epoch, job.to("cuda")) for name, job in jobs.items()})
-    psnr = lowest_psnr(kind, {"gpu": {"device": "cuda"}})
-    return {"samples/s": rates, "gpu over cpu": ratio(rates, "gpu", "cpu"), "lowest PSNR": psnr}
+def run_part(folder: str, arguments: list[str], cores: list[int], seconds: float) -> Any:
+    if seconds <= 0:
+        return {"failed": "no time was left"}
+    child = subprocess.Popen(
+        [sys.executable, "-m", f"{__package__}.gpu_parts", folder, *arguments],
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        process_group=0,
+    )
+    try:
+        if code := child.wait(seconds):
+            return {"failed": f"exit status {code}"}
+    except subprocess.TimeoutExpired:
+        return {"failed": f"not done after {seconds:.0f} s"}
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # with the workers that it may have left
+        child.wait()
+    return json.loads(Path(folder, "figures.json").read_text())
 
 
-def measure() -> dict[str, Any]:
-    figures = {kind: decoding(kind) for kind in ("small", "web")}
-    return {"device": torch.cuda.get_device_name(), "copies": overlap(), **figures}
+def measure(seconds: float = 420, rehearse: bool = False) -> dict[str, Any]:
+    cores, deadline = sorted(os.sched_getaffinity(0)), time.monotonic() + seconds
+    names = ("inputs", "copies", "decoding small", "decoding web")
+    parts = [(name, name, cores) for name in names]
+    parts += [(f"scaling {n}", "scaling", cores[:n]) for n in (16, 1, 8, 4, 2) if n <= len(cores)]
+    parts += [(name, name, cores) for name in ("peers small", "peers web")]
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for label, name, given in parts:
+            arguments, start = (
+                ["rehearsal" if rehearse else "full", *name.split()],
+                time.monotonic(),
+            )
+            found = run_part(folder, arguments, given, min(_LONGEST_PART, deadline - start))
+            figures[label] = found
+            print(f"{label} ({time.monotonic() - start:.0f} s): {json.dumps(found)}", flush=True)
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=420, help="when to give up")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
+    figures = measure(**vars(options := parser.parse_args()))
+    out = Path(".benchmarks", "gpu-rehearsal.json" if options.rehearse else "gpu.json")
+    out.parent.mkdir(exist_ok=True)
+    out.write_text(json.dumps(figures, indent=1))
+    failed = [label for label, found in figures.items() if "failed" in found]
+    sys.exit(f"these parts failed: {', '.join(failed)}" if failed else 0)

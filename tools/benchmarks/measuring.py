@@ -28,9 +28,8 @@ def corpus(kind: str) -> list[str]:
 def gpt2_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(
-        "openai-community/gpt2", padding_side="left", pad_token="<|endoftext|>"
-    )
+    name = os.environ.get("BENCHMARK_TOKENIZER", "openai-community/gpt2")
+    return AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
 
 
 def reference_job(source: ss.Pipeline, **image_options: Any) -> ss.Pipeline:
