@@ -11,10 +11,7 @@
 #define VECTORISED (__builtin_cpu_supports("avx2") ? resample_avx2 : resample_plain)
 #endif
 
-static int between(int low, int high)
-{
-    return low + rand() % (high - low + 1);
-}
+static int between(int low, int high) { return low + rand() % (high - low + 1); }
 
 static uint8_t *noise(size_t size)
 {
@@ -36,7 +33,8 @@ static Axis any_axis(int side)
 /* The vector code must give the bytes that plain C gives. */
 static int compare_resamplers(void)
 {
-    int height = between(1, 90), width = between(1, 90), halved = between(0, 1), turns = between(0, 1);
+    int height = between(1, 90), width = between(1, 90), halved = between(0, 1),
+        turns = between(0, 1);
     Axis rows = any_axis(height), columns = any_axis(width);
     Workspace workspace = {0};
     Filter filters[3];
@@ -63,10 +61,7 @@ static int compare_resamplers(void)
 }
 
 #ifdef WITHOUT_LIBJPEG
-static int decode_something(void)
-{
-    return 0;
-}
+static int decode_something(void) { return 0; }
 #else
 #include <jpeglib.h>
 
@@ -85,13 +80,14 @@ static uint8_t *any_jpeg(int height, int width, unsigned long *size)
         jpeg_set_colorspace(&jpeg, JCS_GRAYSCALE);
     /* The last two are legal and rare: one plane finer than luma, and two unlike chroma planes. */
     static const int factors[][6] = {
-        {2, 2, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}, {2, 1, 1, 1, 1, 1}, {1, 2, 1, 1, 1, 1},
-        {4, 1, 2, 1, 2, 1}, {1, 4, 1, 2, 1, 2}, {4, 2, 1, 1, 1, 1}, {1, 1, 2, 2, 2, 2},
-        {2, 2, 2, 1, 1, 2},
+        {2, 2, 1, 1, 1, 1}, {1, 1, 1, 1, 1, 1}, {2, 1, 1, 1, 1, 1},
+        {1, 2, 1, 1, 1, 1}, {4, 1, 2, 1, 2, 1}, {1, 4, 1, 2, 1, 2},
+        {4, 2, 1, 1, 1, 1}, {1, 1, 2, 2, 2, 2}, {2, 2, 2, 1, 1, 2},
     };
     const int *chosen = factors[between(0, 8)];
     for (int n = 0; n < jpeg.num_components; n++)
-        jpeg.comp_info[n].h_samp_factor = chosen[2 * n], jpeg.comp_info[n].v_samp_factor = chosen[2 * n + 1];
+        jpeg.comp_info[n].h_samp_factor = chosen[2 * n],
+        jpeg.comp_info[n].v_samp_factor = chosen[2 * n + 1];
     jpeg.restart_interval = between(0, 1) * between(0, 9);
     if (!between(0, 2))
         jpeg_simple_progression(&jpeg);
@@ -113,8 +109,9 @@ static int decode_something(void)
     uint8_t *data = memcpy(malloc(size), whole, size); /* so that ASan knows its end */
     for (int left = between(0, 1) * between(1, 4); left; left--)
         data[(size_t)rand() % (between(0, 2) && size > 260 ? 260 : size)] ^= 1 << between(0, 7);
-    Plan plan = {height, width, 1 << between(0, 1) * between(0, 3), between(0, 1), any_axis(height),
-                 any_axis(width), flips & 1, flips >> 1 & 1, flips >> 2 & 1};
+    Plan plan = {height,           width,           1 << between(0, 1) * between(0, 3),
+                 any_axis(height), any_axis(width), flips & 1,
+                 flips >> 1 & 1,   flips >> 2 & 1};
     uint8_t *out = malloc(3 * (size_t)plan.rows.kept * plan.columns.kept);
     Workspace workspace = {0};
     bool is_done = decode_picture(data, size, &plan, between(0, 3) ? VECTORISED : resample_plain,

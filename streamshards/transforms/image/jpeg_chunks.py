@@ -52,7 +52,7 @@ def _plan(
         header, cut if for_kernel or resize.HAS_BOX_RESIZER else None, fast
     )
     shrink = decoding.shrink
-    packed = native.packed_plan(header, cut, turn, shrink, fast) if for_kernel and cut else None
+    packed = native.packed_plan(header, cut, turn, shrink) if for_kernel and cut else None
     if for_kernel and not packed:
         return _plan(header, cut, turn, fast, False)
     shape = cut.shape if cut else decoding.shape

@@ -14,7 +14,7 @@ try:
 except ImportError:
     IS_BUILT = False
 
-_PACK = struct.Struct("17i").pack
+_PACK = struct.Struct("16i").pack
 _LONGEST_SIDE = 1 << 24
 
 
@@ -24,14 +24,12 @@ def path_in_use() -> str:
     return f"simplejpeg and {'cykooz.resizer' if HAS_BOX_RESIZER else 'torch'}, with no kernel"
 
 
-def packed_plan(
-    header: Header, cut: CropPlan, turn: Orientation, shrink: int, fast: bool
-) -> bytes | None:
+def packed_plan(header: Header, cut: CropPlan, turn: Orientation, shrink: int) -> bytes | None:
     """None if the picture is only cropped, which the libraries do exactly."""
     (region, height, window), (span, width, kept) = cut
     if (region[1] == height and span[1] == width) or max(height, width) > _LONGEST_SIDE:
         return None
-    return _PACK(*header[:2], shrink, fast, *region, height, *window, *span, width, *kept, *turn)
+    return _PACK(*header[:2], shrink, *region, height, *window, *span, width, *kept, *turn)
 
 
 def decode_into(payloads: Sequence[bytes], plans: Sequence[bytes], block: Pixels) -> list[int]:

@@ -28,10 +28,7 @@ typedef struct {
     Plane planes[3];
 } Decoder;
 
-static void give_up(j_common_ptr jpeg)
-{
-    longjmp(((Decoder *)jpeg)->way_out, 1);
-}
+static void give_up(j_common_ptr jpeg) { longjmp(((Decoder *)jpeg)->way_out, 1); }
 
 static void give_up_at_a_warning(j_common_ptr jpeg, int level)
 {
@@ -58,8 +55,10 @@ static bool is_as_planned(const struct jpeg_decompress_struct *jpeg, const Plan 
 static int subsampling(const struct jpeg_decompress_struct *jpeg, int index, bool of_rows)
 {
     const jpeg_component_info *component = &jpeg->comp_info[index];
-    int all = (of_rows ? jpeg->max_v_samp_factor : jpeg->max_h_samp_factor) * LEAST_BLOCK_SIZE(jpeg);
-    int own = (of_rows ? component->v_samp_factor : component->h_samp_factor) * BLOCK_SIZE(component);
+    int all =
+        (of_rows ? jpeg->max_v_samp_factor : jpeg->max_h_samp_factor) * LEAST_BLOCK_SIZE(jpeg);
+    int own =
+        (of_rows ? component->v_samp_factor : component->h_samp_factor) * BLOCK_SIZE(component);
     return all == own ? 1 : all == 2 * own ? 2 : 0;
 }
 
@@ -114,27 +113,23 @@ static bool make_room(Decoder *decoder, Workspace *workspace)
 }
 
 /* Bands outside the crop are not made into pixels. Their data is still read, to see it whole. */
-static bool read_bands(Decoder *decoder, bool may_stop_early)
+static bool read_bands(Decoder *decoder)
 {
     struct jpeg_decompress_struct *jpeg = &decoder->jpeg;
     JSAMPROW rows[3][MOST_BAND_ROWS];
     JSAMPARRAY bands[3] = {rows[0], rows[1], rows[2]};
     JDIMENSION height = (JDIMENSION)(jpeg->max_v_samp_factor * LEAST_BLOCK_SIZE(jpeg));
     for (int number = 0; jpeg->output_scanline < jpeg->output_height; number++) {
-        bool is_past_the_crop = true;
         for (int index = 0; index < jpeg->num_components; index++) {
             jpeg_component_info *component = &jpeg->comp_info[index];
             const Plane *plane = &decoder->planes[index];
             int count = band_rows(component), top = number * count;
             component->component_needed = top >= plane->top && top < plane->rows->high;
-            is_past_the_crop &= top >= plane->rows->high;
             for (int row = 0; row < count; row++) {
                 int place = component->component_needed ? top - plane->top + row : row;
                 rows[index][row] = plane->pixels + (size_t)place * plane->stride;
             }
         }
-        if (is_past_the_crop && may_stop_early)
-            return true;
         if (jpeg_read_raw_data(jpeg, bands, height) != height)
             return false;
     }
@@ -158,7 +153,7 @@ static bool decode(Decoder *decoder, const uint8_t *data, size_t size, const Pla
     jpeg->scale_denom = (unsigned)plan->shrink;
     jpeg_calc_output_dimensions(jpeg);
     return make_filters(decoder, plan, workspace) && make_room(decoder, workspace) &&
-           jpeg_start_decompress(jpeg) && read_bands(decoder, plan->may_stop_early) &&
+           jpeg_start_decompress(jpeg) && read_bands(decoder) &&
            resample(decoder->planes, count, &decoder->columns, plan->transpose, &workspace->strips,
                     out);
 }

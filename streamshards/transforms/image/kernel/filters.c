@@ -50,7 +50,8 @@ static void quantise(const float *weights, int count, float total, int16_t *out)
 bool make_filter(Filter *filter, Buffer *buffer, Axis axis, int shrink, bool halved, int side,
                  bool reversed)
 {
-    double scale = (double)axis.length / axis.resized / shrink, origin = (double)axis.start / shrink;
+    double scale = (double)axis.length / axis.resized / shrink,
+           origin = (double)axis.start / shrink;
     double spread = scale > 1 ? scale : 1;
     int low = axis.start / shrink, high = (axis.start + axis.length + shrink - 1) / shrink;
     if (scale > MOST_SCALE || (high + halved) >> halved > side)

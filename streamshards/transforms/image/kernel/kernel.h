@@ -12,14 +12,15 @@ enum {
     OVERREAD = 4 * LANES,
 };
 
-/* As `geometry.Axis`: `length` pixels from `start` become `resized`, of which `kept` from `first`. */
+/* As `geometry.Axis`: `length` pixels from `start` become `resized`, of which `kept` from `first`.
+ */
 typedef struct {
     int32_t start, length, resized, first, kept;
 } Axis;
 
 /* As `native.packed_plan` writes it. The axes are those of the picture as it is stored. */
 typedef struct {
-    int32_t height, width, shrink, may_stop_early;
+    int32_t height, width, shrink;
     Axis rows, columns;
     int32_t transpose, flip_rows, flip_columns;
 } Plan;

@@ -103,7 +103,8 @@ TARGET static void make_tile(const Filter *filter, const int16_t *colours, int l
 {
     for (int n = 0, output = left; n < count; n++, output++) {
         const int16_t *weights = filter->weights + (size_t)output * (size_t)filter->stride;
-        const int16_t *column = colours + (size_t)(filter->starts[output] - filter->low) * 3 * LANES;
+        const int16_t *column =
+            colours + (size_t)(filter->starts[output] - filter->low) * 3 * LANES;
         Vector sums[3] = {splat(0), splat(0), splat(0)};
         for (int tap = 0, taps = filter->counts[output]; tap < taps; tap++) {
             Vector weight = splat(weights[tap]);

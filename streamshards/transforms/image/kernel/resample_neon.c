@@ -11,8 +11,14 @@ typedef struct {
     int16x8_t low, high;
 } Vector;
 
-static inline Vector splat(int16_t value) { return (Vector){vdupq_n_s16(value), vdupq_n_s16(value)}; }
-static inline Vector load(const int16_t *from) { return (Vector){vld1q_s16(from), vld1q_s16(from + 8)}; }
+static inline Vector splat(int16_t value)
+{
+    return (Vector){vdupq_n_s16(value), vdupq_n_s16(value)};
+}
+static inline Vector load(const int16_t *from)
+{
+    return (Vector){vld1q_s16(from), vld1q_s16(from + 8)};
+}
 
 static inline void store(int16_t *to, Vector value)
 {

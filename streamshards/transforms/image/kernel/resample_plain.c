@@ -5,10 +5,10 @@
 
 #define RESAMPLE resample_plain
 #define TARGET
-#define EACH_LANE(value) \
-    Vector result; \
-    for (int n = 0; n < LANES; n++) \
-        result.lanes[n] = (int16_t)(value); \
+#define EACH_LANE(value)                                                                           \
+    Vector result;                                                                                 \
+    for (int n = 0; n < LANES; n++)                                                                \
+        result.lanes[n] = (int16_t)(value);                                                        \
     return result
 
 typedef struct {
