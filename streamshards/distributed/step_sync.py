@@ -48,9 +48,8 @@ class StepSync:
 
     @classmethod
     def of_group(cls, group: Any, loader: str, split: str) -> "StepSync":
-        # The default group's store, whose time-out users set, and which every rank can reach.
-        store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
-        return cls(store, dist.get_process_group_ranks(group), dist.get_rank(), loader, split)
+        members = dist.get_process_group_ranks(group)
+        return cls(default_store(), members, dist.get_rank(), loader, split)
 
     def has_data_for(self, step: int) -> None:
         """Steps count from 1, one by one, so the counter stands at `step - 1` or beyond."""
@@ -130,6 +129,12 @@ class StepSync:
             f"time-out), but ranks {absent[:32]} neither reached step {step} nor ended. Every rank "
             'of the group must run the same passes; for a loader of one rank pass even="off"'
         )
+
+
+def default_store() -> Any:
+    """The default group's store, whose time-out users set, and which every rank can reach."""
+    # torch 2.6 has no public way to it.
+    return getattr(dist.group.WORLD, "get_group_store", dist.distributed_c10d._get_default_store)()
 
 
 def _join_attempt(store: Any, me: int) -> int:

@@ -11,6 +11,7 @@ from extensions import ByLength
 from helpers import make_shards, plain
 
 import streamshards as ss
+from streamshards.distributed.step_sync import default_store
 
 out = Path(sys.argv[1])
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
@@ -73,7 +74,7 @@ except ss.ConfigError as error:
 
 dist.barrier()
 if rank != 2:
-    store = dist.group.WORLD.get_group_store()
+    store = default_store()
     store.set_timeout(datetime.timedelta(seconds=3))
     try:
         steps(ss.shards(uneven).keep().batch(3).loader(even="pad"), lockstep=False)

@@ -1,5 +1,5 @@
 import pytest
-from helpers import RED, encode, flat, photo, psnr, run, save
+from helpers import RED, encode, flat, needs_jpeg_decoder, photo, psnr, run, save
 from PIL import Image, ImageOps
 from torchvision.transforms.functional import pil_to_tensor
 
@@ -19,7 +19,7 @@ def test_aspect_buckets_are_the_largest_that_fit_the_area():
         ss.aspect_buckets(1024)
 
 
-@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("device", [None, pytest.param("cpu", marks=needs_jpeg_decoder)])
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])
 @pytest.mark.parametrize("options", [{}, {"flip": 1}, {"crop": "random", "flip": 1}])
 def test_the_conditioning_tells_which_part_of_the_upright_picture_was_kept(

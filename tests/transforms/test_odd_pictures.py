@@ -17,6 +17,7 @@ from helpers import (
     encode,
     flat,
     keys,
+    needs_jpeg_decoder,
     photo,
     psnr,
     run,
@@ -56,7 +57,11 @@ def png(width, height, rows, depth=8, colours=2):
 
 
 @pytest.mark.parametrize("lenient", [False, True])
-@pytest.mark.parametrize("options", [{}, {"size": 32}, {"size": 32, "device": "cpu"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"size": 32}, pytest.param({"size": 32, "device": "cpu"}, marks=needs_jpeg_decoder)],
+    ids=str,
+)
 @pytest.mark.parametrize("kind", JPEGS)
 def test_a_jpeg_whose_data_ends_early_is_bad(kind, options, lenient, tmp_path, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
@@ -208,6 +213,7 @@ def test_small_pictures_share_the_budget_and_a_large_one_waits():
     assert order == ["asks", "small", "large"]
 
 
+@needs_jpeg_decoder
 def test_a_dead_device_decoder_is_reported(tmp_path, monkeypatch):
     def dead(*_, **__):
         raise RuntimeError("nvjpegCreateEx failed: 6")
