@@ -6,6 +6,7 @@ It needs a CUDA device and no network. A part that fails, crashes or hangs loses
 import argparse
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -51,8 +52,8 @@ def measure(seconds: float = 420, rehearse: bool = False) -> dict[str, Any]:
                 ["rehearsal" if rehearse else "full", *name.split()],
                 time.monotonic(),
             )
-            found = run_part(folder, arguments, given, min(_LONGEST_PART, deadline - start))
-            figures[label] = found
+            allowed = math.inf if rehearse else min(_LONGEST_PART, deadline - start)
+            figures[label] = found = run_part(folder, arguments, given, allowed)
             print(f"{label} ({time.monotonic() - start:.0f} s): {json.dumps(found)}", flush=True)
     return figures
 
@@ -60,7 +61,9 @@ def measure(seconds: float = 420, rehearse: bool = False) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=420, help="when to give up")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="on the CPU, at tiny sizes, with no time limit"
+    )
     figures = measure(**vars(options := parser.parse_args()))
     out = Path(".benchmarks", "gpu-rehearsal.json" if options.rehearse else "gpu.json")
     out.parent.mkdir(exist_ok=True)
