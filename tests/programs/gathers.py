@@ -1,5 +1,6 @@
 """Gathers states on the backend named, without ever setting the current device."""
 
+import gc
 import sys
 
 import torch
@@ -20,3 +21,5 @@ if sys.argv[1] == "nccl":
     assert torch.cuda.current_device() == 0
 print(f"gathered {len(states)} states")
 dist.destroy_process_group()
+del loader  # it holds the group, whose threads must end before Python does
+gc.collect()

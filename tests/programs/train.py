@@ -132,6 +132,10 @@ def with_trainer():
         def compute_loss(self, model, inputs, **_):
             return loss_of(model, inputs, self.state.global_step + 1)
 
+    # On several CPU ranks, transformers 4.57 loads its optimizer to "cpu:0", which torch refuses.
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     args = transformers.TrainingArguments(
         out / "saved", max_steps=999, save_steps=SAVE_EVERY, use_cpu=True, ddp_backend="gloo"
     )
