@@ -39,12 +39,14 @@ def opened(payload):
     return Image.open(io.BytesIO(payload))
 
 
-@pytest.fixture(params=["box resizer", "torch"])
+@pytest.fixture(params=["kernel", "box resizer", "torch"])
 def either_resizer(request, monkeypatch):
+    if request.param != "kernel":
+        monkeypatch.setattr("streamshards.transforms.image.native.IS_BUILT", False)
+        monkeypatch.setattr("streamshards.transforms.image.decode.usual_plan_for", plan_for)
     if request.param == "torch":
         monkeypatch.setattr("streamshards.transforms.image.resize.HAS_BOX_RESIZER", False)
         # What is remembered belongs to the other resizer.
-        monkeypatch.setattr("streamshards.transforms.image.decode.usual_plan_for", plan_for)
         monkeypatch.setattr("streamshards.transforms.image.jpeg_chunks._local", threading.local())
 
 

@@ -15,7 +15,6 @@ except ImportError:
     IS_BUILT = False
 
 _PACK = struct.Struct("16i").pack
-_LONGEST_SIDE = 1 << 24
 
 
 def path_in_use() -> str:
@@ -25,9 +24,9 @@ def path_in_use() -> str:
 
 
 def packed_plan(header: Header, cut: CropPlan, turn: Orientation, shrink: int) -> bytes | None:
-    """None if the picture is only cropped, which the libraries do exactly."""
+    """None if it is only cropped or is smaller than its result: the libraries are more exact."""
     (region, height, window), (span, width, kept) = cut
-    if (region[1] == height and span[1] == width) or max(height, width) > _LONGEST_SIDE:
+    if (region[1] == height and span[1] == width) or header.height < height or header.width < width:
         return None
     return _PACK(*header[:2], shrink, *region, height, *window, *span, width, *kept, *turn)
 
