@@ -82,10 +82,12 @@ class HuggingFaceCaptioner:
         tokenizer.padding_side = "left"
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        # Given with each call, since some processors override their image processor's setting.
+        # Some processors read their image processor's setting, and others override it in each call.
         switches = _TILING[:1] if self.as_first_released else _TILING
         found = (name for name in switches if hasattr(processor.image_processor, name))
         self._tiling = dict.fromkeys(found, self.split_images)
+        for name in self._tiling:
+            setattr(processor.image_processor, name, self.split_images)
         self.processor = processor
         self.network = (network if self.device_map else network.to(device)).eval()
         self._local = threading.local()
