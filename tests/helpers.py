@@ -3,6 +3,7 @@
 import gzip
 import importlib.metadata
 import io
+import itertools
 import json
 import os
 import socket
@@ -145,6 +146,18 @@ def psnr(image, reference):
 
 def through_json(state):
     return json.loads(json.dumps(state))
+
+
+def stopped(pipeline, steps=11, **options):
+    """What was delivered, and the state after it."""
+    with pipeline.loader(**options) as loader:
+        return list(itertools.islice(loader, steps)), through_json(loader.state_dict())
+
+
+def resumed(pipeline, state, **options):
+    with pipeline.loader(**options) as loader:
+        loader.load_state_dict(state)
+        return list(loader)
 
 
 def check_resume_at_every_step(pipeline, **options):

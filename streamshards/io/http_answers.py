@@ -36,7 +36,7 @@ def head_of(response: requests.Response, offset: int) -> Head:
     if explanation := headers.get("X-Error-Message"):  # the Hub's, as for a gated dataset
         reason += f": {explanation[:300]}"
     if status in _PASSING:
-        asked = _seconds(headers.get("Retry-After", ""))
+        asked = seconds_to_wait(headers.get("Retry-After", ""))
         raise Interrupted(reason, max(asked, _until_renewed(headers.get("RateLimit", ""))))
     raise BadData(reason)
 
@@ -47,7 +47,7 @@ def _until_renewed(rate_limit: str) -> float:
     return max((int(each.get("t", 0)) + 1 for each in quotas if each.get("r") == "0"), default=0)
 
 
-def _seconds(retry_after: str) -> float:
+def seconds_to_wait(retry_after: str) -> float:
     with contextlib.suppress(ValueError):
         return float(retry_after)
     with contextlib.suppress(ValueError):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from extensions import KnownLines
-from helpers import all_keys, keys, make_shards, piped, run, save, through_json
+from helpers import all_keys, keys, make_shards, piped, resumed, run, save, stopped, through_json
 
 import streamshards as ss
 
@@ -14,17 +14,6 @@ SIZES = [9, 14, 6]
 
 def recipe(spec, **options):
     return ss.shards(spec, **options).shuffle(5).decode_image(8, crop="random").reshuffle(4)
-
-
-def stopped(pipeline, steps=11, **options):
-    with pipeline.loader(**options) as loader:
-        return list(itertools.islice(loader, steps)), through_json(loader.state_dict())
-
-
-def resumed(pipeline, state, **options):
-    with pipeline.loader(**options) as loader:
-        loader.load_state_dict(state)
-        return list(loader)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 from extensions import Number, draw
-from helpers import check_resume_at_every_step, keys, run, save, through_json
+from helpers import check_resume_at_every_step, keys, resumed, run, save, stopped
 
 import streamshards as ss
 
@@ -19,17 +19,6 @@ def parts(tmp_path):
 
     made = {name: part(name, size) for name, size in {"a": 30, "b": 20, "c": 10}.items()}
     return lambda **weights: ss.mix({name: made[name] for name in weights}, weights=weights)
-
-
-def stopped(pipeline, steps, **options):
-    with pipeline.loader(**options) as loader:
-        return list(itertools.islice(loader, steps)), through_json(loader.state_dict())
-
-
-def resumed(pipeline, state, **options):
-    with pipeline.loader(**options) as loader:
-        loader.load_state_dict(state)
-        return list(loader)
 
 
 def of_part(name, samples):

@@ -1,15 +1,13 @@
 """One request to one server, through OpenAI's client."""
 
-import contextlib
-import email.utils
 import json
 import os
 import threading
-import time
 from typing import Any, NamedTuple
 
 from ...core.errors import ConfigError, describe, import_extra
 from ...core.masking import mask, printable
+from ...io.http_answers import seconds_to_wait
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _CONNECT_SECONDS = 10.0
@@ -52,7 +50,7 @@ class ChatClient:
             )
         except openai.APIStatusError as error:
             message = f"{error.status_code} {_message_of(error.body)}"
-            wait = _retry_after(error.response.headers.get("retry-after", ""))
+            wait = max(0.0, seconds_to_wait(error.response.headers.get("retry-after", "")))
             raise RequestFault(error.status_code, self._shown(message, url), wait) from None
         except openai.APIConnectionError as error:
             cause = error.__cause__ or error
@@ -104,11 +102,3 @@ def _message_of(body: Any) -> str:
     if isinstance(body, dict):
         return str(body.get("message") or body.get("detail") or body)
     return str(body or "")
-
-
-def _retry_after(header: str) -> float:
-    with contextlib.suppress(ValueError):
-        return max(0.0, float(header))
-    with contextlib.suppress(ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
-    return 0.0
