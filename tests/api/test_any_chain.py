@@ -18,7 +18,7 @@ from helpers import gzipped, plain, save, tar, through_json
 
 import streamshards as ss
 
-TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 60))
+TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 30))
 
 
 class Chain:

@@ -156,6 +156,6 @@ def test_by_shard_goes_part_by_part_and_readers_are_closed(tmp_path):
 
 def test_tars_are_a_source_like_any_other(tmp_path):
     tars = ss.shards(make_shards(tmp_path, [7, 3, 9]))
-    through_the_public_methods = ss.source(tars._recipe.origin._source)
+    through_the_public_methods = ss.source(tars._recipe.origin.source)
     options = {"rank": 1, "world_size": 2}
     assert run(through_the_public_methods.shuffle(5), **options) == run(tars.shuffle(5), **options)

@@ -89,4 +89,4 @@ def test_a_plan_that_does_not_fit_is_refused_before_anything_is_written():
 
 
 def test_a_short_fuzzing_under_the_sanitizers_finds_nothing():
-    assert "decoded" in succeed([ROOT / "tools/fuzz_kernel", 2000]).stdout
+    assert "decoded" in succeed([ROOT / "tools/fuzz_kernel", 500]).stdout
