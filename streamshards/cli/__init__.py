@@ -65,6 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     logging.basicConfig(format="%(message)s")
+    level = (log := logging.getLogger("streamshards")).level  # some commands silence it
     before = signal.signal(signal.SIGTERM, _stop)
     try:
         return int(options.run(options))
@@ -78,6 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("streamshards: stopped; finished work is kept", file=sys.stderr)
         return 128 + (signal.SIGTERM if isinstance(stop, _Stopped) else signal.SIGINT)
     finally:
+        log.setLevel(level)
         signal.signal(signal.SIGTERM, before)
 
 

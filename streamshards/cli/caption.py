@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--retry-flagged", type=int, metavar="N", help="up to N more tries for a flagged caption")
 
     add = parser.add_argument_group("prompts", "{alt} and {json.KEY} are filled in").add_argument
-    add("--prompt", help="(default: asks for a fuller caption)")
+    add("--prompt", help="its text (default: asks for a fuller caption); --ask reads files")
     add("--field", help="the caption's name in the output (default: caption)")
     add("--ask", action="append", metavar="NAME=PROMPT", help="or NAME=@FILE; may be repeated")
     add("--plain-prompt", help="for images without alt-text")

@@ -94,7 +94,12 @@ def annotate(
         ray = None
         if engine == "ray":
             ray = functools.partial(RayEngine, worker, actors, getattr(fn, "uses_gpu", True))
-        summary = RankRun(worker, everything, share, overwrite).run(ray, progress)
+        try:
+            summary = RankRun(worker, everything, share, overwrite).run(ray, progress)
+        except ConfigError:
+            if worker.has_begun:  # so the claim is this job's own, and not a running twin's
+                folder.note_refusal()
+            raise
     return _checked(summary)
 
 

@@ -26,6 +26,7 @@ from .task import Task
 log = logging.getLogger("streamshards")
 FORMAT = 1
 OUTPUT_FORMAT = "output_format"  # among the settings, unless it is JSON
+_REFUSED = "refused"
 _OF_ONE_NAME = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
 
 
@@ -68,9 +69,9 @@ class Folder:
 
     def check_settings(self, overwrite: bool) -> None:
         stored = stored_settings(self.path)
-        if stored is not None and stored != self.settings and not overwrite:
+        if stored not in (None, self.settings) and not overwrite and not self._is_unused():
             raise ConfigError(
-                f"{self.path} holds work made with other settings ({self._changes(stored)}). "
+                f"{self.path} holds work made with other settings ({self._changes(stored or {})}). "
                 "Name another folder, or pass --overwrite to make it again"
             )
 
@@ -93,6 +94,21 @@ class Folder:
         self.check_settings(overwrite)
         if stored_settings(self.path) != self.settings:
             job.write(json_bytes(content))
+        if (records / _REFUSED).is_file():
+            (records / _REFUSED).remove()
+
+    def note_refusal(self) -> None:
+        """A job that was refused before it had made anything does not keep others out."""
+        with contextlib.suppress(OSError, StreamShardsError):
+            if stored_settings(self.path) == self.settings and not self._has_work():
+                (self.path / RECORDS / _REFUSED).write(b"")
+
+    def _is_unused(self) -> bool:
+        return (self.path / RECORDS / _REFUSED).is_file() and not self._has_work()
+
+    def _has_work(self) -> bool:
+        shards = self.path / RECORDS / "shards"
+        return any((state := (shards / name).state()) and state.size for name in shards.below())
 
     def journal(self, task: Task, found: dict[str, Any], reading: dict[str, Any]) -> Journal:
         owner = {"settings": self.digest, "source": found["source"] or ""}

@@ -1,12 +1,14 @@
 """One rank's part of a job: what is left to do, the doing, and the summary."""
 
 import contextlib
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ..core.errors import BadData
+from ..core.errors import BadData, ConfigError
 from ..core.masking import mask
+from ..core.urls import local_path
 from ..io.locations import StoreError
 from ..transforms.tables.shard_record import ShardRecord, name_fault
 from .progress import Bar
@@ -31,6 +33,7 @@ class RankRun:
 
     def run(self, start_ray: Callable[[], RayEngine] | None, progress: bool) -> Summary:
         worker = self._worker
+        self._refuse_inputs_as_outputs()
         unfit = {task: fault for task in self._share.tasks if (fault := self._unfit(task))}
         fit = [task for task in self._share.tasks if task not in unfit]
         verdicts = Review(self._folder, worker.input, self._overwrite, worker.redo).of_all(fit)
@@ -38,6 +41,10 @@ class RankRun:
         updates = {task for task in to_do if verdicts[task].state == "update"}
         self._summary.already_done = len(fit) - len(to_do)
         with contextlib.ExitStack() as stack:
+            replaces = (task for task in to_do if verdicts[task].state in ("again", "other"))
+            check = getattr(worker.fn, "check", None)
+            if check and any(self._folder.files(task.name).has_output for task in replaces):
+                check()
             ray = None
             if to_do and start_ray:
                 ray = stack.enter_context(contextlib.closing(start_ray()))
@@ -60,6 +67,18 @@ class RankRun:
             with self._folder.writing():
                 self._fail_if_all_skipped(fit)
         return self._summary
+
+    def _refuse_inputs_as_outputs(self) -> None:
+        def place(url: str) -> str:
+            return os.path.realpath(path) if (path := local_path(url)) else mask(url)
+
+        for task in self._everything:
+            if task.url.endswith(f".{self._folder.format}"):
+                output = str(self._folder.files(task.name).output)
+                if place(output) == place(task.url):
+                    raise ConfigError(
+                        f"{output} is an input, so name another folder for the output"
+                    )
 
     def _begin(self, verdicts: dict[Task, Verdict]) -> None:
         """Records the job, and takes away the outputs that are to be made again."""

@@ -17,6 +17,7 @@ from .shard_files import ShardFiles
 
 FLAGS = "_flags"
 _THREADS = 16
+_NUMBER = re.compile(r"(?!^[45][0-9]{2} )(?<![0-9])[0-9][0-9,]*")  # but not an HTTP status
 
 
 class _Finding(NamedTuple):
@@ -78,7 +79,7 @@ def count_flags(rows: Rows) -> dict[str, dict[str, int]]:
 def kind_of_skip(skip: dict[str, str]) -> str:
     """The reason without what is particular to the sample."""
     reason = re.sub(r"""b?(?<!\w)'.*'|b'.*'|b?".*"|\(.*\)""", "...", skip["reason"])
-    return f"{skip['stage']}: {re.sub(r'[0-9][0-9,]*', 'N', reason)}"
+    return f"{skip['stage']}: {_NUMBER.sub('N', reason)}"
 
 
 def _findings(shards: Iterable[ShardFiles], settings: str) -> Iterator[_Finding]:

@@ -40,6 +40,7 @@ class Worker:
     redo: Callable[[dict[str, Any]], Any] | None
     # Until the function has done one sample, it may be at fault for all that it skips.
     has_worked: bool = False
+    has_begun: bool = False
     first_failures: Counter[str] = field(default_factory=Counter)
 
     def load(self) -> None:
@@ -50,6 +51,7 @@ class Worker:
         self, tasks: list[Task], updates: Container[Task], on_batch: OnBatch | None = None
     ) -> Generator[Outcome, None, None]:
         """Gives the shards as they finish. `on_batch` gets samples and their share of a shard."""
+        self.has_begun = True
         return _Pass(self, tasks, updates, on_batch).outcomes()
 
 

@@ -293,3 +293,48 @@ def test_wrong_use_is_refused_before_any_work(chat, paths, out, cli, flags, word
     flags = [flag.replace("URL", chat.url) for flag in flags]
     assert words in cli("caption", *paths, "--out", out, *flags, code=2)
     assert not out.exists() and not chat.requests
+
+
+def test_a_mistyped_model_neither_claims_a_folder_nor_empties_one(paths, out, chat):
+    def answer(request):
+        return described(request) if request.body["model"] == "m" else {"status": 404, "text": "no"}
+
+    chat.answer = answer
+    with pytest.raises(ss.ConfigError, match="404"):
+        caption(paths, out, chat, model="typo")
+    caption(paths, out, chat)
+    before = everything_in(out)
+    with pytest.raises(ss.ConfigError, match="404"):
+        caption(paths, out, chat, model="typo", overwrite=True)
+    assert everything_in(out) == before
+    assert caption(paths, out, chat, prompt="Other", overwrite=True).captions == len(KEYS)
+
+
+def test_structured_output_is_checked_by_its_texts(paths, out, chat):
+    replies = {"3-0": {"c": ""}, "3-1": {"c": "I cannot help"}, "3-2": {"c": "", "n": 1}}
+    chat.answer = lambda request: json.dumps(replies[request.prompt])
+    caption(paths[3], out, chat, schema={"type": "object"})
+    flags = [row.get("caption_flags") for row in ss.shards(paths[3]).join(out)]
+    assert flags == [["empty"], ["refusal"], None]
+
+
+def test_a_table_is_captioned_and_never_replaced_by_its_captions(paths, tmp_path, chat):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    (folder := tmp_path / "table").mkdir()
+    pq.write_table(pa.table({"image": [encode(flat("red"))], "text": ["a"]}), folder / "0.parquet")
+    with pytest.raises(ss.ConfigError, match="is an input"):
+        caption(folder, folder, chat, format="parquet", overwrite=True)
+    caption(folder, tmp_path / "out", chat)
+    assert [row["caption"][-4:] for row in ss.parquet(folder).join(tmp_path / "out")] == ["as a"]
+
+
+def test_join_warns_of_a_loose_image_that_changed_after_its_caption(tmp_path, out, chat, caplog):
+    save(tmp_path / "photos/a.jpg", encode(flat("red")))
+    caption(tmp_path / "photos", out, chat)
+    joined = ss.source(ss.ImageFolder(tmp_path / "photos")).join(out)
+    assert list(joined) and "has changed since" not in caplog.text
+    time.sleep(0.05)  # a file's time is coarse
+    save(tmp_path / "photos/a.jpg", encode(flat("blue")))
+    assert list(joined) and "has changed since" in caplog.text

@@ -306,3 +306,9 @@ def test_jpegs_of_different_shapes_do_not_stack(tmp_path):
     path = save(tmp_path / "x.tar", [*pair("a"), ("b.jpg", encode(PHOTO))])
     with pytest.raises(ss.StreamShardsError, match="different shapes"):
         list(ss.shards(path).decode_image(99, crop="fit").batch(2))
+
+
+def test_an_enlarged_crop_that_begins_exactly_on_a_source_pixel(tmp_path):
+    picture = PHOTO.resize((494, 370))
+    expected = pil_to_tensor(picture.resize((598, 448), Image.Resampling.BICUBIC))[..., 11:587]
+    assert psnr(decoded(tmp_path, encode(picture, "PNG"), (448, 576)), expected) >= 50

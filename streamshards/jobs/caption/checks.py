@@ -1,6 +1,7 @@
 """Tells what is wrong with a caption, from its text alone."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 CHECKS = ("cut", "loop", "empty", "refusal", "copy")
@@ -31,9 +32,12 @@ class Refusal(str):
 
 
 def flags_of(caption: Any, alt: str) -> list[str]:
-    """Structured output is not checked."""
+    """Structured output is judged by its texts together, unless they are only a part of it."""
     if not isinstance(caption, str):
-        return []
+        leaves = list(_leaves(caption))
+        flags = flags_of("\n".join(each for each in leaves if isinstance(each, str)), alt)
+        is_all_text = bool(leaves) and all(isinstance(each, str) for each in leaves)
+        return [flag for flag in flags if is_all_text or flag not in ("empty", "copy")]
     text = caption.casefold().replace("’", "'")
     words = _WORD.findall(text)
     found = (
@@ -44,6 +48,14 @@ def flags_of(caption: Any, alt: str) -> list[str]:
         _copies(words, _WORD.findall(alt.casefold())),
     )
     return [flag for flag, holds in zip(CHECKS, found) if holds]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(inner)
+    else:
+        yield value
 
 
 def _repeats(words: list[str]) -> bool:

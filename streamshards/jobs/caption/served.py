@@ -70,6 +70,19 @@ class ServedCaptions(Captions):
         self._servers, self._request = servers, request
         self.load, self.close = servers.open, servers.close
 
+    def check(self) -> None:
+        """Asks about a plain picture, so that a wrong model or key shows before outputs go."""
+        assert self.prompts
+        question = self.prompts.question(self.columns.names[0], "a picture", None, "")
+        body = self._body(_plain_picture(), question, 0, again=False)
+        self._servers.open()
+        try:
+            self._servers.complete(body, lambda: body)
+        except Refused as refusal:
+            raise ConfigError(f"the server refuses even a plain picture: {refusal}") from None
+        finally:
+            self._servers.close()
+
     def ask(self, batch: dict[str, Any], name: str, attempt: int, places: list[int]) -> list[Any]:
         return [self._ask_one(batch, name, attempt, place) for place in places]
 
@@ -78,11 +91,7 @@ class ServedCaptions(Captions):
         seed = stable_hash(batch["__seed__"], key, name, attempt)
 
         def body(image: bytes, question: Question) -> bytes:
-            fields = self._request.body(self._messages(question), seed, attempt > 0)
-            # Spliced in, since the JSON encoder is slow to scan it for escapes. No
-            # text can pass for the mark, whose quotes would be escaped there.
-            before, mark, after = json.dumps(fields).encode().partition(_BEFORE_THE_IMAGE)
-            return b"".join((before, mark, base64.b64encode(image), after))
+            return self._body(image, question, seed, again=attempt > 0)
 
         def plain() -> bytes:
             values = dict.fromkeys(question.values, "a picture")
@@ -94,6 +103,13 @@ class ServedCaptions(Captions):
             )
         except Refused as refusal:
             return SampleError("", key, "server", str(refusal), "")
+
+    def _body(self, image: bytes, question: Question, seed: int, again: bool) -> bytes:
+        fields = self._request.body(self._messages(question), seed, again)
+        # Spliced in, since the JSON encoder is slow to scan it for escapes. No text can pass for
+        # the mark, whose quotes would be escaped there.
+        before, mark, after = json.dumps(fields).encode().partition(_BEFORE_THE_IMAGE)
+        return b"".join((before, mark, base64.b64encode(image), after))
 
     def _messages(self, question: Question) -> list[dict[str, Any]]:
         assert self.prompts

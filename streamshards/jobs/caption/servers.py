@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
-from ...core.concurrency import CancelScope
+from ...core.concurrency import Cancelled, CancelScope
 from ...core.errors import ConfigError, StreamShardsError, check_positive
 from ...core.masking import mask
 from .chat_client import ChatClient, Reply, RequestFault
@@ -66,6 +67,11 @@ class Servers:
         if self._client:
             self._scope.cancel()
             self._client.close()
+            self._client = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For Ray, which may be given servers that were opened for a check."""
+        return vars(self) | dict.fromkeys(("_client", "_lock", "_scope"))
 
     def complete(self, body: bytes, plain: Callable[[], bytes]) -> Reply:
         """`plain` makes the same request with a plain picture, which a sound server answers."""
@@ -126,9 +132,10 @@ class Servers:
         return server
 
     def _send(self, server: _Server, body: bytes) -> Reply | RequestFault:
-        assert self._client
         try:
-            reply = self._client.send(server.url, body)
+            if (client := self._client) is None:
+                raise Cancelled
+            reply = client.send(server.url, body)
         except RequestFault as fault:
             self._note_fault(server, fault)
             return fault

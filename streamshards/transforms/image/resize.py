@@ -25,6 +25,7 @@ except ImportError:  # it has no wheels for Linux on Arm
 
 Pixels = NDArray[np.uint8]
 _MOST_WASTE = 8
+_OFF_THE_GRID = math.pi * 1e-7
 _local = threading.local()
 
 
@@ -130,6 +131,9 @@ def _resize_with_torch(source: Pixels, target: Pixels, cut: CropPlan) -> None:
 def _box(axis: Axis, shrunk: int) -> tuple[float, float]:
     (start, size), resized, (first, kept) = axis
     begin = (start + first * size / resized) / shrunk
+    if size < resized * shrunk:
+        # cykooz reads out of bounds if it enlarges, and its first pixel lies exactly on a source's.
+        begin += _OFF_THE_GRID
     extent, end = kept * size / resized / shrunk, (start + size) / shrunk
     # Rounding must not carry the box past the picture's edge.
     return begin, extent if begin + extent <= end else end - begin - 1e-9

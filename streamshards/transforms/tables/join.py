@@ -54,6 +54,7 @@ class Join(Transform):
         records = self._records(item)
         if isinstance(record := _record_of(item, records), dict):
             self._matched.add(item.url)
+            self.files.warn_if_newer(item.url, item.key or "")
         elif record is not None:
             raise BadData(
                 f"{self.files.name(item.url)} has no object for this key, but {record!r:.40}; "

@@ -39,6 +39,7 @@ class SideFiles:
         self._found: dict[str, Location] = {}
         self._states: dict[str, tuple[int, tuple[Location, ...], FileState | None]] = {}
         self._checked: dict[str, tuple[object, str | None]] = {}
+        self._made: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,6 +59,21 @@ class SideFiles:
     def warn(self, text: str) -> None:
         """Once for each text."""
         self._provenance.warn(text)
+
+    def warn_if_newer(self, url: str, key: str) -> None:
+        """A manifest's rows and loose images may change under their keys, which shards do not."""
+        found = self._found.get(url)
+        if not isinstance(found, LocalLocation) or not found.name.endswith(PARTS):
+            return
+        if url not in self._made:
+            stamps = filter(None, (file_stamp(str(path)) for path in self.paths(url)))
+            self._made[url] = max((stamp.modified for stamp in stamps), default=0)
+        stamp = file_stamp(url) or file_stamp(os.path.join(url, key))
+        if stamp and stamp.modified > self._made[url]:
+            self.warn(
+                f"{url} has changed since {found} was made, so its keys may now be other "
+                "samples'. Run the job again"
+            )
 
     def content_digest(self, url: str) -> str | None:
         digests = [digest(path.read()) for path in self.paths(url)]
