@@ -258,7 +258,7 @@ def test_a_samples_text_controls_nothing(chat, tmp_path, out):
 def test_structured_output_is_stored_parsed(chat, paths, out, tmp_path, cli):
     schema = {"type": "object", "properties": {"tags": {"type": "array"}}}
     replies = {"0-1": {"text": '{"tags": ["a', "finish": "length"}, "0-2": "Sure! Tags: red"}
-    chat.answer = lambda r: replies.get(r.prompt, json.dumps({"tags": [r.prompt]}))
+    chat.answer = lambda r: replies.get(r.prompt, json.dumps({"tags": [r.prompt, "red"]}))
     file = save(tmp_path / "schema.json", json.dumps(schema).encode("utf-8-sig"))
     flags = ["--server", chat.url, "--model=m", "--prompt={alt}", "--format=parquet"]
     cli("caption", paths[0], "--out", out, "--schema", file, '--request={"top_k": 1}', *flags)
@@ -266,7 +266,8 @@ def test_structured_output_is_stored_parsed(chat, paths, out, tmp_path, cli):
     assert (body["response_format"]["json_schema"]["schema"], body["top_k"]) == (schema, 1)
     with ss.shards(paths[0]).join(out).loader(on_error="skip") as loader:
         found = [(sample["caption"], sample.get("caption_flags")) for sample in loader]
-    assert found[:3] == [({"tags": ["0-0"]}, None), (None, ["cut"]), ({"tags": ["0-3"]}, None)]
+    red = [({"tags": [key, "red"]}, None) for key in ("0-0", "0-3")]
+    assert found[:3] == [red[0], (None, ["cut"]), red[1]]
     assert "not the JSON that the schema asks for" in cli("status", out)
 
 
