@@ -52,7 +52,7 @@ def write(
         ):
             size = 0
             for sample in itertools.chain([first], remaining):
-                size += tar.write(encode_sample(sample, keys, last_dot, path))
+                size += tar.write(_encode_sample(sample, keys, last_dot, path))
                 if len(keys) >= shard_samples or size >= shard_bytes:
                     break
         sizes[path.name] = len(keys)
@@ -73,7 +73,7 @@ def _all_of(pipeline: Pipeline) -> Iterator[Any]:
         yield from loader
 
 
-def encode_sample(
+def _encode_sample(
     sample: Mapping[str, Any], keys: set[str], last_dot: bool, path: Path
 ) -> dict[str, Any]:
     def refuse(reason: str) -> SampleError:

@@ -17,9 +17,8 @@ from ..core.masking import mask
 from ..core.urls import scheme_of
 from . import stores
 from .atomic import atomic_file, local_output, looks_like_url, remove_temporaries
+from .connection import version_in
 from .fingerprint import file_stamp
-
-_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "created")
 
 
 class StoreError(StreamShardsError):
@@ -188,8 +187,8 @@ class RemoteLocation(Location):
         details = self._details()
         if details.get("type") != "file":
             return None
-        version = next((details[name] for name in _VERSION_FIELDS if name in details), "")
-        return FileState(details.get("size") or 0, str(version))
+        version = version_in(details) or str(details.get("created", ""))
+        return FileState(details.get("size") or 0, version)
 
     def is_dir(self) -> bool:
         return self._details().get("type") == "directory"

@@ -75,11 +75,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with borrowed_globals(), torch.random.fork_rng(gpus):
+    with contextlib.ExitStack() as borrowed:
+        borrowed.enter_context(borrowed_globals())
         seed_globals(seed)
-        if gpus:
-            torch.cuda.manual_seed_all(seed)
+        for kind in ("cuda", "xpu"):
+            if (gpus := getattr(torch, kind)).is_initialized():
+                devices = range(gpus.device_count())
+                borrowed.enter_context(torch.random.fork_rng(devices, device_type=kind))
+                gpus.manual_seed_all(seed)
+        if torch.mps.is_available():
+            borrowed.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(seed)
         yield
 
 

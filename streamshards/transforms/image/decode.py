@@ -150,9 +150,6 @@ class DecodeImage(Transform):
                 left = [item for item in some if item.value is not None]
                 self._decode_items(left, out, out, context, leads)
 
-    def find(self, sample: dict[str, Any]) -> str:
-        return image_field(sample, self.fields[0])
-
     def _taken(self, sample: dict[str, Any]) -> list[Any]:
         take = sample.get if self.keeps_bytes else sample.pop
         return [take(image_field(sample, field)) for field in self.fields]
