@@ -72,7 +72,7 @@ def measure() -> dict[str, Any]:
         for name, processes in (("threads", 0), ("processes", CORES)):
             runs = [clocked(kind, processes) for _ in range(3)]
             figures[f"{kind}, {name}"] = {
-                "microseconds a sample": sorted(round(run["held"], 1) for run in runs),
+                "microseconds a sample": round(statistics.median(run["held"] for run in runs), 1),
                 "cores that it could feed": round(statistics.median(run["cores"] for run in runs)),
                 "py-spy": sampled(kind, processes),
             }

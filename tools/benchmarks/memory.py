@@ -13,7 +13,7 @@ import psutil
 
 import streamshards as ss
 
-from .measuring import CORES, corpus, count, drain, reference_job
+from .measuring import CORES, corpus, count, drain, ratio, reference_job
 
 
 def bytes_in_use(parent: psutil.Process) -> int:
@@ -47,7 +47,8 @@ def measure() -> dict[str, Any]:
         "streamshards, processes": ("processes", "1"),
     }
     rounds = [{name: peak_megabytes(*job) for name, job in jobs.items()} for _ in range(3)]
-    return {name: statistics.median(peaks[name] for peaks in rounds) for name in jobs}
+    peaks = {name: statistics.median(each[name] for each in rounds) for name in jobs}
+    return {"MB": peaks, "over webdataset": ratio(peaks, "streamshards", "webdataset")}
 
 
 if __name__ == "__main__":

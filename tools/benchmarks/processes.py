@@ -44,14 +44,16 @@ def busy_loop(shards: list[str]) -> dict[str, Any]:
         return 1 - (before + seconds_a_step(lambda: None, 2)) / 2 / fed, 1 - running / fed
 
     figures, spare = {}, max(1, CORES - 1)
-    for name in ("processes", "workers"):
-        with pipeline.loader(**{name: spare}) as loader:
+    layouts = {f"{name}={spare}": {name: spare} for name in ("processes", "workers")}
+    for name, options in {"default": {}, **layouts}.items():
+        with pipeline.loader(**options) as loader:
             next(batches := iter(loader))
             time.sleep(_STEPS_FETCHED_AHEAD * step_seconds)
             lost, stopped = zip(*(shares(batches) for _ in range(15)))
-        figures[f"{name}={spare}"] = {
-            "share lost, quartiles": [round(each, 3) for each in quantiles(lost)],
-            "share stopped": round(median(stopped), 3),
+        figures[name] = {
+            "lost": round(median(lost), 3),
+            "lost, quartiles": [round(each, 3) for each in quantiles(lost)[::2]],
+            "stopped": round(median(stopped), 3),
         }
     return figures
 

@@ -1,0 +1,46 @@
+"""The figures that we aim for, and a table that sets a run beside them."""
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Target(NamedTuple):
+    """`keys` lead to the figure among those of the benchmark."""
+
+    job: str
+    benchmark: str
+    keys: tuple[str, ...]
+    least: float = 0
+    most: float = 0
+
+
+_BEST, _FAST = "over the best stock peer", "fast=True over the best stock peer"
+_HELD, _RELEASE = "microseconds a sample", "over the release"
+TARGETS = (
+    Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
+    Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.4),
+    Target("The same with fast=True", "throughput", ("web", _FAST), 3.0),
+    Target("Random crop, small, over the best stock peer", "augmenting", ("small", _BEST), 4.0),
+    Target("Random crop, web, over the best stock peer", "augmenting", ("web", _BEST), 2.4),
+    Target("Reading from S3, over the first release", "stores", ("S3", _RELEASE), 5),
+    Target("Reading over HTTP, over the first release", "stores", ("HTTP", _RELEASE), 4),
+    Target("Peak memory, over webdataset", "memory", ("over webdataset",), most=1),
+    Target("Microseconds under the GIL, small", "gil", ("small, threads", _HELD), most=40),
+    Target("Microseconds under the GIL, web", "gil", ("web, threads", _HELD), most=40),
+    Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),
+)
+
+
+def table(figures: Mapping[str, Any]) -> str:
+    """Of the benchmarks that ran. Empty if none of them has a target."""
+    rows = []
+    for job, benchmark, keys, least, most in TARGETS:
+        if benchmark in figures:
+            found = functools.reduce(operator.getitem, keys, figures[benchmark])
+            target = f"at most {most}" if most else f"at least {least}"
+            is_met = found <= most if most else found >= least
+            rows.append((job, f"{found:.2f}", target, "met" if is_met else "missed"))
+    rows = rows and [("Job", "Measured", "Target", ""), *rows]
+    return "\n".join("{:46}{:>8}  {:14}{}".format(*row).rstrip() for row in rows)
