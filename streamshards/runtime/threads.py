@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from ..core.concurrency import CancelScope
 from ..distributed.ranks import local_world_size
 
 _PATIENCE = 2.0
+_NICENESS = 5
 _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -112,6 +114,8 @@ class ThreadPool:
 
 def _work(tasks: queue.SimpleQueue[PoolTask | None]) -> None:
     keep_torch_to_this_thread()
+    if sys.platform == "linux":  # elsewhere it would hold for the whole process
+        os.nice(_NICENESS)  # so that the training loop keeps its core
     while task := tasks.get():
         task.run()
         del task

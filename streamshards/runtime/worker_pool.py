@@ -33,8 +33,7 @@ from .processes import SLOTS_A_CHILD, Children
 from .threads import PoolTask, ThreadPool, keep_torch_to_this_thread
 
 # Long enough to hide the cost of a hand-over, short enough to share out the end of an epoch.
-# A hand-over to a child costs about twice as much.
-_TASK_SECONDS, _CHILD_TASK_SECONDS = 0.05, 0.1
+_TASK_SECONDS = 0.1
 _OpenInput: TypeAlias = Callable[[StreamContext], contextlib.closing[Chunks]]
 
 
@@ -46,7 +45,6 @@ class WorkerPool:
         self.threads = ThreadPool(SLOTS_A_CHILD * processes or workers)
         self.all_fused: list[FusedStages] = []
         self.devices: dict[str, torch.device] = {}
-        self.task_seconds = _CHILD_TASK_SECONDS if processes else _TASK_SECONDS
         self._processes = processes
         self._children: Children | None = None
         stats.workers = self.workers
@@ -171,7 +169,7 @@ class FusedNode(Wrapper):
         if timings and timings[0][0]:
             each = sum(seconds for _, seconds in timings) / timings[0][0]
             self._seconds_each += (each - self._seconds_each) / (4 if self._seconds_each else 1)
-            fitting = int(self._pool.task_seconds / max(self._seconds_each, 1e-9))
+            fitting = int(_TASK_SECONDS / max(self._seconds_each, 1e-9))
             self._task_size = max(1, min(fitting, 2 * self._task_size, CHUNK_ITEMS))
 
 

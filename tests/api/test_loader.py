@@ -81,6 +81,13 @@ def test_torch_threads_neither_multiply_nor_change(paths):
     assert later == [before] == [torch.get_num_threads()]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere threads share one priority")
+def test_only_the_workers_have_a_lower_priority(paths):
+    own = os.nice(0)
+    assert set(run(ss.shards(paths).map(lambda _: os.nice(0)))) == {min(19, own + 5)}
+    assert os.nice(0) == own
+
+
 def test_queues_are_bounded():
     made = []
     endless = ss.samples(made.append(n) or {"n": n} for n in range(10**9)).map(dict).batch(4)
@@ -124,7 +131,7 @@ def test_a_program_may_end_in_the_middle_of_a_pass(paths):
     code = f"""import streamshards as ss
 kept = iter(ss.shards("pipe:cat {paths[2]}").repeat().decode_image(999).batch(8).loader())
 print(len(next(kept)["image"]))"""
-    result = execute([sys.executable, "-c", code])
+    result = execute([sys.executable, "-c", code], env={"PYTHONPATH": ""})  # with the usual exit
     assert (result.returncode, result.stdout, result.stderr) == (0, "8\n", "")
 
 
