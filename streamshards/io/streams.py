@@ -35,6 +35,9 @@ class LocalStream:
         if offset:
             self.skip(offset)
 
+    def read_at(self, offset: int, size: int) -> bytes:
+        return os.pread(self._file.fileno(), size, offset)
+
     def skip(self, count: int) -> None:
         if self._file.seek(count, os.SEEK_CUR) > self._size:
             self.close()

@@ -1,4 +1,5 @@
 import bz2
+import contextlib
 import io
 import lzma
 import random
@@ -11,6 +12,7 @@ from helpers import gzipped, keys, pair, run, save, tar
 import streamshards as ss
 from streamshards.core.errors import BadData
 from streamshards.io.compression import zstd
+from streamshards.io.streams import LocalStream
 from streamshards.sources.tar.reader import TarReader
 
 DIALECTS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
@@ -144,6 +146,23 @@ def test_limits_refuse_before_reading():
         read(with_header(huge, 156, b"x"))
     with pytest.raises(BadData, match="decompressed_bytes"):
         read(gzipped(tar([("a.x", bytes(100_000))])), decompressed_bytes=50_000)
+
+
+@pytest.mark.parametrize("slow_seconds", [-1, 1000], ids=["slow reads", "quick reads"])
+def test_large_members_of_a_file_are_whole_or_an_error(slow_seconds, tmp_path, monkeypatch):
+    monkeypatch.setattr("streamshards.sources.tar.reader._SLOW_SECONDS", slow_seconds)
+    sizes = (65_535, 65_536, 3, 65_537, 0, 700_000, 1 << 17)
+    members = [(f"{size}.bin", random.Random(size).randbytes(size)) for size in sizes]
+
+    def read_file(data):
+        with contextlib.closing(LocalStream(save(tmp_path / "0.tar", data), 0)) as stream:
+            return members_of(TarReader(stream, ss.Limits()))
+
+    data = tar(members)
+    assert read_file(data) == read_file(gzipped(data)) == members
+    for cut in (30_000, 100_000, 500_000, 1_000_000):
+        with pytest.raises(BadData, match="cut short"):
+            read_file(data[:cut])
 
 
 def test_a_large_member_leaves_its_neighbours(tmp_path):

@@ -27,6 +27,7 @@ _ZEROS = bytes(512)
 # A usual read stays in the processor's cache. After a slow one, which waited for the storage or
 # for the GIL, reads grow past that.
 _SMALL_READ, _USUAL_READ, _LARGEST_READ, _SLOW_SECONDS = 2048, BLOCK // 4, 4 * BLOCK, 0.002
+_WORTH_A_READ = 1 << 16
 _FIELDS = struct.Struct("100s24x11sB12x8sB188xB").unpack_from
 _TIME_RECORD = re.compile(rb"(\d\d) mtime=[\d.]+\n")
 _PLAIN_FILE, _PAX = b"0x"
@@ -49,8 +50,9 @@ class TarReader:
 
     def __init__(self, stream: Stream, limits: Limits, offset: int = 0) -> None:
         self._stream, self._limits = stream, limits
+        self._file = stream if isinstance(stream, LocalStream) and stream.seekable else None
         self._buffer, self._at, self._base = b"", 0, offset
-        self._block = _SMALL_READ
+        self._block, self._is_slow = _SMALL_READ, False
         self._size = self._unread = 0
         self._sparse: tuple[bytes, int] | None = None  # the member's headers, and its full size
         self.compressed = False
@@ -108,6 +110,11 @@ class TarReader:
         return max(self._size, self._sparse[1]) if self._sparse else self._size
 
     def payload(self) -> bytes:
+        if self._size >= _WORTH_A_READ and not (self._is_slow or self._sparse) and self._file:
+            # A copy out of the buffer would hold the GIL.
+            data = self._file.read_at(self._base + self._at, self._size)
+            if len(data) == self._size:
+                return data
         self._unread -= self._size
         if self._sparse:
             return _with_holes(self._sparse[0] + self._take(self._size) + 3 * _ZEROS)
@@ -162,8 +169,8 @@ class TarReader:
 
     def _skip_unread(self) -> None:
         count, self._unread = self._unread - (len(self._buffer) - self._at), 0
-        if count > 0 and isinstance(self._stream, LocalStream) and self._stream.seekable:
-            self._stream.skip(count)
+        if count > 0 and self._file:
+            self._file.skip(count)
             self._base += len(self._buffer) + count
             self._buffer, self._at = b"", 0
             self._block = _SMALL_READ if count > 512 else self._block
@@ -179,7 +186,8 @@ class TarReader:
         self._base += len(self._buffer)
         self._buffer, self._at, start = b"", 0, time.perf_counter()
         self._buffer = self._stream.read(min(wanted + self._block, 16 * BLOCK))
-        if time.perf_counter() - start > _SLOW_SECONDS:
+        self._is_slow = time.perf_counter() - start > _SLOW_SECONDS
+        if self._is_slow:
             self._block = min(4 * self._block, _LARGEST_READ)
         else:
             self._block = min(2 * self._block, max(_USUAL_READ, self._block * 7 // 8))
@@ -198,7 +206,7 @@ class TarReader:
     def _recognise(self) -> None:
         start = self._peek(512)
         if not is_header(start) and (inner := decompress(self._buffer, self._stream, self._limits)):
-            self._stream, self._buffer, self.compressed = inner, b"", True
+            self._stream, self._file, self._buffer, self.compressed = inner, None, b"", True
             start = self._peek(512)
         if not start:
             raise BadData("the shard is empty (0 bytes)")
