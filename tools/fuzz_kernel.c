@@ -109,9 +109,15 @@ static int decode_something(void)
     uint8_t *data = memcpy(malloc(size), whole, size); /* so that ASan knows its end */
     for (int left = between(0, 1) * between(1, 4); left; left--)
         data[(size_t)rand() % (between(0, 2) && size > 260 ? 260 : size)] ^= 1 << between(0, 7);
-    Plan plan = {height,           width,           1 << between(0, 1) * between(0, 3),
-                 any_axis(height), any_axis(width), flips & 1,
-                 flips >> 1 & 1,   flips >> 2 & 1};
+    Plan plan = {height,
+                 width,
+                 1 << between(0, 1) * between(0, 3),
+                 between(0, 1),
+                 any_axis(height),
+                 any_axis(width),
+                 flips & 1,
+                 flips >> 1 & 1,
+                 flips >> 2 & 1};
     uint8_t *out = malloc(3 * (size_t)plan.rows.kept * plan.columns.kept);
     Workspace workspace = {0};
     bool is_done = decode_picture(data, size, &plan, between(0, 3) ? VECTORISED : resample_plain,

@@ -51,12 +51,11 @@ def _plan(
     decoding = jpeg.decoding_for(
         header, cut if for_kernel or resize.HAS_BOX_RESIZER else None, fast
     )
-    shrink = decoding.shrink
-    packed = native.packed_plan(header, cut, turn, shrink) if for_kernel and cut else None
+    packed = native.packed_plan(header, cut, turn, decoding) if for_kernel and cut else None
     if for_kernel and not packed:
         return _plan(header, cut, turn, fast, False)
     shape = cut.shape if cut else decoding.shape
-    options = resize.options_for(cut, shrink) if cut and not packed else None
+    options = resize.options_for(cut, decoding.shrink) if cut and not packed else None
     upright = shape[::-1] if turn.transpose else shape
     height, width = header[:2] if header.progressive else decoding.shape
     return JpegPlan(

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from .geometry import CropPlan, Orientation
-from .jpeg import Header
+from .jpeg import Decoding, Header
 from .resize import HAS_BOX_RESIZER, Pixels
 
 try:
@@ -14,7 +14,7 @@ try:
 except ImportError:
     IS_BUILT = False
 
-_PACK = struct.Struct("16i").pack
+_PACK = struct.Struct("17i").pack
 
 
 def path_in_use() -> str:
@@ -23,12 +23,15 @@ def path_in_use() -> str:
     return f"simplejpeg and {'cykooz.resizer' if HAS_BOX_RESIZER else 'torch'}, with no kernel"
 
 
-def packed_plan(header: Header, cut: CropPlan, turn: Orientation, shrink: int) -> bytes | None:
+def packed_plan(
+    header: Header, cut: CropPlan, turn: Orientation, decoding: Decoding
+) -> bytes | None:
     """None if it is only cropped or is smaller than its result: the libraries are more exact."""
     (region, height, window), (span, width, kept) = cut
     if (region[1] == height and span[1] == width) or header.height < height or header.width < width:
         return None
-    return _PACK(*header[:2], shrink, *region, height, *window, *span, width, *kept, *turn)
+    shortcuts = decoding.shrink, decoding.drops_a_bit
+    return _PACK(*header[:2], *shortcuts, *region, height, *window, *span, width, *kept, *turn)
 
 
 def decode_into(payloads: Sequence[bytes], plans: Sequence[bytes], block: Pixels) -> list[int]:

@@ -148,6 +148,7 @@ static bool decode(Decoder *decoder, const uint8_t *data, size_t size, const Pla
         return false;
     int count = jpeg->num_components;
     jpeg->raw_data_out = TRUE;
+    jpeg->do_block_smoothing = !plan->drops_a_bit; /* it would guess at that bit, slowly */
     jpeg->out_color_space = jpeg->jpeg_color_space;
     jpeg->scale_num = 1;
     jpeg->scale_denom = (unsigned)plan->shrink;

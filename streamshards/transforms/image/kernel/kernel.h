@@ -20,7 +20,7 @@ typedef struct {
 
 /* As `native.packed_plan` writes it. The axes are those of the picture as it is stored. */
 typedef struct {
-    int32_t height, width, shrink;
+    int32_t height, width, shrink, drops_a_bit;
     Axis rows, columns;
     int32_t transpose, flip_rows, flip_columns;
 } Plan;
