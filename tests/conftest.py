@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -24,6 +25,10 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 os.environ.pop("OPENAI_API_KEY", None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that collections pass over the libraries that are imported by now
 
 
 def pytest_runtest_setup(item):
