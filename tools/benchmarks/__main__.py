@@ -11,6 +11,7 @@ ON_THE_CPU = (
     "throughput",
     "augmenting",
     "rivals",
+    "kernel",
     "pixels",
     "overheads",
     "gil",

@@ -3,6 +3,7 @@
 import functools
 import os
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import streamshards as ss
 
 FOLDER = Path(".benchmarks")
 SAMPLES_A_SHARD = 512
+RELEASE = "776d3d6"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -22,6 +24,14 @@ def corpus(kind: str) -> list[str]:
         write_corpus(kind, FOLDER / f"{kind}.partial", per_shard=SAMPLES_A_SHARD)
         (FOLDER / f"{kind}.partial").rename(FOLDER / kind)
     return [str(url) for url in ss.list_shards(FOLDER / kind)]
+
+
+def checkout_of_the_release() -> Path:
+    if not (folder := FOLDER.resolve() / RELEASE).exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "streamshards"])
+        folder.mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
 
 
 @functools.cache

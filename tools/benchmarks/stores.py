@@ -16,9 +16,9 @@ from typing import Any
 
 import streamshards as ss
 
-from .measuring import FOLDER, race, ratio
+from .measuring import FOLDER, RELEASE, checkout_of_the_release, race, ratio
 
-RELEASE, SAMPLES, LATENCY, BYTES_A_SECOND = "776d3d6", 4000, 0.05, 50e6
+SAMPLES, LATENCY, BYTES_A_SECOND = 4000, 0.05, 50e6
 SHARD = FOLDER.resolve() / "large/00000.tar"
 _READER = """
 import sys, time, streamshards as ss
@@ -62,14 +62,6 @@ class Server(ThreadingHTTPServer):
 
     def handle_error(self, *_: Any) -> None:
         """A reader that hangs up is none."""
-
-
-def checkout_of_the_release() -> Path:
-    if not (folder := FOLDER.resolve() / RELEASE).exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "streamshards"])
-        folder.mkdir()
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
 
 
 def read(reader: Any, url: str) -> int:

@@ -18,12 +18,15 @@ class Target(NamedTuple):
 
 _BEST, _FAST = "over the best stock peer", "fast=True over the best stock peer"
 _HELD, _RELEASE = "microseconds a sample", "over the release"
+_LIBRARIES = "libraries over the release"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
     Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.4),
     Target("The same with fast=True", "throughput", ("web", _FAST), 3.0),
     Target("Random crop, small, over the best stock peer", "augmenting", ("small", _BEST), 4.0),
     Target("Random crop, web, over the best stock peer", "augmenting", ("web", _BEST), 2.4),
+    Target("No kernel, small, over the first release", "kernel", ("small", _LIBRARIES), 1),
+    Target("No kernel, web, over the first release", "kernel", ("web", _LIBRARIES), 1),
     Target("Reading from S3, over the first release", "stores", ("S3", _RELEASE), 5),
     Target("Reading over HTTP, over the first release", "stores", ("HTTP", _RELEASE), 4),
     Target("Peak memory, over webdataset", "memory", ("over webdataset",), most=1),
