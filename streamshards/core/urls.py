@@ -15,6 +15,7 @@ TABLE_SUFFIXES = (".parquet", ".parq", ".pq")
 _SUFFIX = re.compile(
     f"(?:{'|'.join(map(re.escape, (*SUFFIXES, *TABLE_SUFFIXES)))})$", re.IGNORECASE
 )
+_PLAIN = re.compile(r"(?:\w+://[\w.:-]+)?(?:[\w.=-]*/)+\w[\w.-]*")
 _SCHEME = re.compile(r"(pipe|file):|([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -85,4 +86,6 @@ def name_parts(url: str) -> list[str]:
 
 
 def stem(url: str) -> str:
+    if _PLAIN.fullmatch(url):  # a long list of shards is named at every start
+        return _SUFFIX.sub("", url.rpartition("/")[2])
     return name_parts(url)[-1]

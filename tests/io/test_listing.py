@@ -1,3 +1,4 @@
+import itertools
 import os
 import tracemalloc
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from helpers import keys, pair, save
 
 import streamshards as ss
+from streamshards.core.urls import name_parts, stem
 
 
 @pytest.fixture
@@ -103,3 +105,11 @@ def test_the_limit_on_braces_is_exact(spec):
     assert len(ss.list_shards(f"{spec}.tar", limits=ss.Limits(shards=count))) == count
     with pytest.raises(ss.ConfigError, match="more shards"):
         ss.list_shards(f"{spec}.tar", limits=ss.Limits(shards=count - 1))
+
+
+def test_plain_urls_are_named_as_all_others_are():
+    starts = ("", "/", "./", "s3://", "s3://b/", "https://h:80/", "file:///", "pipe:cat ", "pipe:/")
+    pieces = ("", "a", ".", "..", ".tar", "a.tar", "a.b.TAR.gz", "a.tar.tar", "a%20b.tar", "é=1")
+    for start, folder, slash, name in itertools.product(starts, pieces, ("", "/"), pieces):
+        url = start + folder + slash + name
+        assert stem(url) == name_parts(url)[-1], url
