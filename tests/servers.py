@@ -15,6 +15,7 @@ class FlakyServer(ThreadingHTTPServer):
         self.files, self.script, self.requests = {}, [], []
         self.authorizations, self.sent, self.offers_ranges = [], 0, False
         self.ranges = self.etags = self.lengths = True
+        self.longest_range = 1 << 40
         self.closing = threading.Event()
 
     def add(self, name, content):
@@ -32,6 +33,10 @@ class FlakyServer(ThreadingHTTPServer):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        content = self.server.files[self.path]
+        self.answer(200, {"Content-Length": len(content), "ETag": f'"{zlib.crc32(content)}"'})
+
     def do_GET(self):
         server, path = self.server, self.path.partition("?")[0]
         step = server.script.pop(0) if server.script else {}
@@ -50,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(416, {"Content-Range": f"bytes */{len(content)}"})
         stop = min(int(last) + 1, len(content)) if last and server.ranges else len(content)
         if partial := server.ranges and (start or last):
+            stop = min(stop, start + server.longest_range)
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(content)}"
         if server.offers_ranges:
             headers["Accept-Ranges"] = "bytes"

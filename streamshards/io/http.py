@@ -10,7 +10,7 @@ import urllib3
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData, describe
 from .connection import BLOCK, Connection, Head, Interrupted, failure_of
-from .http_answers import head_of, request_headers
+from .http_answers import hang_up, head_of, request_headers
 from .ranges import HttpRanges
 from .read_ahead import PIECE, read_ahead
 
@@ -26,14 +26,9 @@ def connect_http(
     with contextlib.closing(HttpRanges(url, timeout, token)) as ranges:
         try:
             with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
-
-                def hang_up() -> None:
-                    with contextlib.suppress(ValueError, RuntimeError, OSError):
-                        response.raw.shutdown()
-
                 head = head_of(response, offset)
                 ranges.learn(response, head)
-                with scope.waking(hang_up):
+                with scope.waking(lambda: hang_up(response)):
                     yield head
                     reached = yield from _while_it_keeps_up(response, head, ranges)
         except (ValueError, requests.TooManyRedirects) as error:
@@ -64,4 +59,5 @@ def _while_it_keeps_up(
                 ranges.fetch(at, at + 1)
                 return at
             last = 0  # it offers ranges and does not give them, or it allows only one connection
-    return None
+    is_only_a_part = response.status_code == 206 and head.start < at < (head.size or 0)
+    return at if is_only_a_part and head.version else None

@@ -19,6 +19,12 @@ def request_headers(token: str | None) -> dict[str, str]:
     return {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
 
 
+def hang_up(response: requests.Response) -> None:
+    """Wakes the thread that is reading its body."""
+    with contextlib.suppress(ValueError, RuntimeError, OSError):
+        response.raw.shutdown()
+
+
 def head_of(response: requests.Response, offset: int) -> Head:
     headers, status = response.headers, response.status_code
     version = headers.get("ETag") or headers.get("Last-Modified")

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -11,11 +11,13 @@ import fsspec
 import requests
 import urllib3
 
+from ..core.concurrency import CancelScope
 from ..core.errors import BadData, describe
 from .connection import CHANGED, Head, Interrupted, failure_of, version_in
-from .http_answers import head_of, request_headers
+from .http_answers import hang_up, head_of, request_headers
 
 _WEAK_ETAG = re.compile("^W/")
+_NO_RANGES = "the server does not serve ranges of the file, so download it"
 
 
 class Ranges(Protocol):
@@ -36,6 +38,7 @@ class HttpRanges:
         self._target: str | None = None
         self._first: Head | None = None
         self._sessions: queue.SimpleQueue[requests.Session] = queue.SimpleQueue()
+        self._underway = CancelScope()
 
     def learn(self, response: requests.Response, head: Head) -> None:
         self._target = response.url if response.history else self._target
@@ -50,7 +53,10 @@ class HttpRanges:
         return self._first
 
     def fetch(self, start: int, stop: int) -> bytes:
-        target = self._target
+        return _in_full(self._request, self.head, start, stop)
+
+    def _request(self, start: int, stop: int) -> bytes:
+        target, underway = self._target, self._underway
         headers = request_headers(self._token if self._takes_token(target) else None)
         headers["Range"] = f"bytes={start}-{stop - 1}"
         with (
@@ -58,20 +64,20 @@ class HttpRanges:
             session.get(
                 target or self._url, headers=headers, stream=True, timeout=self._timeout
             ) as response,
+            underway.waking(lambda: hang_up(response)),
         ):
             if target and response.status_code in (400, 401, 403, 410):
                 self._target = None
                 raise Interrupted("the address that the server gave has expired")
             head = head_of(response, start)
             if response.status_code == 200 or head.start != start or head.size is None:
-                raise BadData("the server does not serve ranges of the file, so download it")
+                raise BadData(_NO_RANGES)
             self.learn(response, head)
-            data = response.raw.read(decode_content=False) if response.ok else b""
-        if len(data) != max(0, min(stop, head.size) - start):
-            raise Interrupted(f"the data ends early, at byte {start + len(data):,}")
-        return data
+            return response.raw.read(decode_content=False) if response.ok else b""
 
     def close(self) -> None:
+        underway, self._underway = self._underway, CancelScope()
+        underway.cancel()
         with contextlib.suppress(queue.Empty):
             while True:
                 self._sessions.get_nowait().close()
@@ -93,6 +99,22 @@ class HttpRanges:
             raise failure_of(error) from None
         finally:
             self._sessions.put(session)
+
+
+def _in_full(
+    request: Callable[[int, int], bytes], head: Callable[[], Head], start: int, stop: int
+) -> bytes:
+    """A server may answer with only the start of a range."""
+    parts = [request(start, stop)]
+    at, size = start + len(parts[0]), head().size
+    while size is not None and at < min(stop, size):
+        if not parts[-1]:
+            raise Interrupted(f"the data ends early, at byte {at:,}")
+        parts.append(request(at, stop))
+        at += len(parts[-1])
+    if at > stop:
+        raise BadData(_NO_RANGES)
+    return b"".join(parts)
 
 
 def _strong(version: str | None) -> str:
@@ -117,6 +139,9 @@ class StoreRanges:
         return self._first
 
     def fetch(self, start: int, stop: int) -> bytes:
+        return _in_full(self._request, self.head, start, stop)
+
+    def _request(self, start: int, stop: int) -> bytes:
         with store_faults():
             try:
                 file = self._files.get_nowait()

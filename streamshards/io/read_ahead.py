@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from ..core.concurrency import Background, CancelScope
-from .connection import BLOCK, Interrupted
+from .connection import BLOCK
 
 PIECE = 4 * BLOCK
 # Beyond the first of each file, so many pieces are on their way in a process: 64 MiB.
@@ -34,9 +34,7 @@ def read_ahead(
 
     def request(first: int, stop: int) -> Background[bytes]:
         def piece(_: Any) -> Generator[bytes, None, None]:
-            if len(data := fetch(first, stop)) != stop - first:
-                raise Interrupted(f"the data ends early, at byte {first + len(data):,}")
-            yield data
+            yield fetch(first, stop)
 
         return Background(piece, 2, scope, "range")
 

@@ -1,6 +1,7 @@
 import random
 import threading
 
+import fsspec
 import pytest
 from helpers import run, tar, wait_until
 
@@ -18,8 +19,21 @@ def url(server, quick_retries):
     return server.add("0.tar", tar([(f"{n}.bin", data) for n, data in enumerate(PAYLOADS)]))
 
 
-def payloads(url):
-    return [sample["bin"] for sample in run(ss.shards(url))]
+@pytest.fixture
+def s3_url(server, url, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    store = {"endpoint_url": url.removesuffix("/0.tar"), "key": "dummy", "secret": "dummy"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", store)
+    server.add("bucket/0.tar", server.files["/0.tar"])
+    return "s3://bucket/0.tar"
+
+
+def has_range_threads():
+    return any("range" in each.name for each in threading.enumerate())
+
+
+def payloads(url, **options):
+    return [sample["bin"] for sample in run(ss.shards(url, **options))]
 
 
 @pytest.mark.parametrize("then", [[], [{}, {"status": 503}, {}, {"cut": 0}]])
@@ -43,6 +57,34 @@ def test_one_connection_goes_on_where_ranges_cannot_be_trusted(server, url, lack
     assert len(server.requests) <= 2
 
 
+@pytest.mark.parametrize("which", ["url", "s3_url"])
+def test_a_range_that_is_answered_in_part_is_no_failure(server, which, request):
+    server.script, server.longest_range = [SLOW_START], 1_000_000
+    assert payloads(request.getfixturevalue(which), retries=0) == PAYLOADS
+
+
+def test_one_broken_connection_is_one_failure_where_ranges_are_short(server, url, caplog):
+    caplog.set_level("INFO", "streamshards")
+    server.script, server.longest_range = [{"cut": 5000}], 1_000_000
+    assert payloads(url) == PAYLOADS
+    assert caplog.text.count("going on from byte") == 1
+
+
+def test_a_store_that_ignores_ranges_is_said_to(server, s3_url):
+    server.ranges = False
+    with pytest.raises(ss.ShardError, match="does not serve ranges"):
+        payloads(s3_url)
+
+
+def test_closing_a_loader_hangs_up_on_ranges_that_stall(server, url):
+    server.script = [SLOW_START, {}, {}, *[{"stall": 0}] * 20]
+    with ss.shards(url).loader() as loader:
+        samples = iter(loader)
+        assert next(samples)["bin"] == PAYLOADS[0]
+        wait_until(lambda: len(server.requests) >= 4)
+    wait_until(lambda: not has_range_threads(), seconds=30)  # the server gives up after 60
+
+
 def test_all_files_together_have_a_bounded_number_of_pieces_on_their_way():
     begun, taken = [], 0
 
@@ -59,4 +101,4 @@ def test_all_files_together_have_a_bounded_number_of_pieces_on_their_way():
     assert 8 < max(ahead) <= 16 + len(files)
     for file in files:
         file.close()
-    wait_until(lambda: not any("range" in each.name for each in threading.enumerate()))
+    wait_until(lambda: not has_range_threads())
