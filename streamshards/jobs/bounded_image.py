@@ -18,6 +18,7 @@ from ..transforms.image import jpeg, pillow
 from ..transforms.image.decode import DecodeImage
 from ..transforms.image.finding import image_field
 from ..transforms.image.geometry import UPRIGHT
+from ..transforms.image.jpeg_damage import complaint_about
 
 MAX_PIXELS = 1 << 20
 _QUALITY = 92
@@ -50,7 +51,7 @@ class BoundedImage(DecodeImage):
             pillow.check_pixels(size.height, size.width, self.limits)
             side = self._longer_side(size.width, size.height)
             is_fit = self.as_jpeg and header and header.turn == UPRIGHT and not side
-            if is_fit and jpeg.is_sound(data, "RGB"):
+            if is_fit and complaint_about(data, "RGB") is None:
                 return value | {"image": data}
             image = self._decoded(data, side, item, context)
         return value | {"image": encoded(image) if self.as_jpeg else image}

@@ -1,6 +1,7 @@
 """Pictures that are cut, very large, of rare formats or made to do harm."""
 
 import io
+import itertools
 import random
 import struct
 import sys
@@ -28,6 +29,7 @@ from helpers import (
 from PIL import Image, ImageFile, PngImagePlugin
 
 import streamshards as ss
+from streamshards.transforms.image import jpeg_damage
 from streamshards.transforms.image.budget import room_for
 
 PHOTO = photo("coffee").resize((240, 160))
@@ -78,6 +80,51 @@ def test_a_jpeg_whose_data_ends_early_is_bad(kind, options, lenient, tmp_path, m
     samples = run(pipeline, on_error="skip", workers=0)
     assert keys(samples) == list(sound)
     assert all(psnr(each["image"], samples[0]["image"]) > 35 for each in samples)
+
+
+@pytest.fixture
+def no_warnings_yet(monkeypatch):
+    monkeypatch.setattr(jpeg_damage, "_warnings", itertools.count(1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"size": 32},
+        {"transform": lambda image: image.size},
+        pytest.param({"size": 32, "device": "cpu"}, marks=needs_jpeg_decoder),
+    ],
+    ids=["whole", "resized", "transform", "device"],
+)
+@pytest.mark.parametrize("kind", JPEGS)
+def test_damage_inside_a_jpeg_is_refused_or_named(kind, options, tmp_path, caplog, no_warnings_yet):
+    whole = JPEGS[kind]
+    untidy = {
+        "padded": whole[:-2] + bytes(400) + END,
+        "gap": whole.replace(b"\xff\xdb", b"between two segments\xff\xdb", 1),
+    }
+    damaged = {}
+    for percent in range(30, 90, 5):
+        at, noise = len(whole) * percent // 100, random.Random(percent).randbytes(600)
+        damaged[f"at {percent}"] = whole[:at] + noise.replace(b"\xff", b"\1") + whole[at:]
+    pipeline = shard_of(tmp_path, untidy | damaged).decode_image(**options)
+    delivered = keys(run(pipeline, on_error="skip", workers=0))
+    named = [key for key in untidy | damaged if f"{key!r}: " in caplog.text and key in delivered]
+    assert delivered == [*untidy, *named]
+
+
+def test_a_jpeg_with_restart_markers_out_of_order_is_bad(tmp_path):
+    pipeline = shard_of(tmp_path, {"a": JPEGS["restarts"].replace(b"\xff\xd3", b"\xff\xd5")})
+    with pytest.raises(ss.SampleError, match="damaged: found marker 0xd5 instead of RST3"):
+        run(pipeline.decode_image(32))
+
+
+def test_only_so_many_doubtful_jpegs_are_named(tmp_path, caplog, no_warnings_yet):
+    data = JPEGS["baseline"][:-2] + b"a writer's own bytes, after the picture" + END
+    assert len(run(shard_of(tmp_path, dict.fromkeys(range(120), data)).decode_image(16))) == 120
+    assert caplog.text.count("may be garbled") == 100
+    assert caplog.text.count("further ones are not named") == 1
 
 
 @pytest.mark.parametrize("place", ["before", "after"])

@@ -243,7 +243,7 @@ class DecodeImage(Transform):
         image = pillow.open_header(data)
         pillow.check_pixels(image.height, image.width, self.limits)
         with room_for(image.height * image.width):
-            image = pillow.load(image, data)
+            image = pillow.load(image, data, item)
             shape = image.height, image.width
             turn = pillow.turn_of(image) if self.exif else UPRIGHT
             cut, turn = self._framing_of(shape, turn, seed, item, leads).plan(*shape, turn, seed)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import simplejpeg
 from PIL import ExifTags, Image
 
-from ...core.errors import BadData
 from .geometry import EXIF_ORIENTATIONS, UPRIGHT, CropPlan, Orientation
+from .jpeg_damage import refuse_certain_damage
 from .resize import Pixels
 
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
@@ -31,11 +31,6 @@ _TO_SHRINK = 2.75, 1.125
 _TO_REPEAT_CHROMA = 3.5, 1.5
 _TO_DROP_A_BIT = float("inf"), 2.25
 _SHORTEST_SIDE = 64
-
-ENDS_EARLY = "the JPEG's data ends before its picture does"
-_SAYS_IT_ENDS_EARLY = re.compile("premature end of data segment|marker 0xd9 instead of RST")
-_ZEROS_OF_DATA = 8  # so many may be the end of a whole scan, and not a hole
-_FILLER = bytes(range(1, 255))
 
 
 class Header(NamedTuple):
@@ -97,33 +92,9 @@ def decode(data: bytes, decoding: Decoding, buffer: Pixels) -> Pixels | None:
             data, "RGBX", False, repeats_chroma, height, width, 1, buffer
         )
     except ValueError as error:
-        _refuse_an_early_end(error)
+        refuse_certain_damage(str(error))
         return None
     return pixels
-
-
-def is_sound(data: bytes, mode: str) -> bool:
-    """Whether libjpeg reads all of it without a warning, here at the smallest scale."""
-    try:
-        simplejpeg.decode_jpeg(
-            data, "CMYK" if mode == "CMYK" else "GRAY", min_height=1, min_width=1
-        )
-    except (ValueError, KeyError) as error:
-        _refuse_an_early_end(error)
-        return False
-    return True
-
-
-def with_another_tail(data: bytes, first_scan: int) -> bytes:
-    """Other bytes after the last scan and in place of its zeros. A whole picture ignores them."""
-    end = data.find(_END, first_scan)
-    scans = (data if end < 0 else data[:end]).rstrip(b"\xff")
-    return scans[: len(scans.rstrip(b"\0")) + _ZEROS_OF_DATA] + _FILLER + _END
-
-
-def _refuse_an_early_end(error: Exception) -> None:
-    if _SAYS_IT_ENDS_EARLY.search(str(error)):
-        raise BadData(ENDS_EARLY) from None
 
 
 @functools.lru_cache(4096)

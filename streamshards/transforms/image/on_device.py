@@ -17,6 +17,7 @@ from . import jpeg, resize
 from .decode import DecodeImage
 from .geometry import CropPlan
 from .jpeg_chunks import JpegPlan
+from .jpeg_damage import complaint_about
 
 # torch's antialiasing keeps its filter in a GPU's shared memory. That is full at 47 times with
 # CUDA, and at 31 with the 64 lanes of ROCm.
@@ -80,7 +81,7 @@ def _seems_whole(data: bytes, device: torch.device) -> bool:
     if not data.endswith(b"\xff\xd9") or data.endswith(bytes(8) + b"\xff\xd9"):
         return False
     try:  # on a GPU this would cost what the GPU saves
-        return device.type != "cpu" or jpeg.is_sound(data, "RGB")
+        return device.type != "cpu" or complaint_about(data, "RGB") is None
     except BadData:
         return False
 

@@ -8,8 +8,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from ...core.errors import BadData
+from ...core.item import Item
 from ...core.limits import Limits
-from . import jpeg
+from . import jpeg_damage
 from .formats import has_too_much_metadata, opener_of, without_metadata
 from .geometry import EXIF_ORIENTATIONS, UPRIGHT, Orientation
 from .resize import Pixels
@@ -46,7 +47,7 @@ def check_pixels(height: int, width: int, limits: Limits) -> None:
         raise BadData(limits.refusal(limit, f"the picture has {width} x {height} pixels"))
 
 
-def load(image: Any, data: bytes) -> Any:
+def load(image: Any, data: bytes, item: Item) -> Any:
     """The first frame of what `open_header` gave, as it is stored."""
     scan = image.fp.tell()  # of a JPEG, which is opened up to there
     try:
@@ -56,11 +57,13 @@ def load(image: Any, data: bytes) -> Any:
             raise
         image.close()
         return _load(open_header(without_metadata(data)))
-    if image.format in ("JPEG", "MPO") and not jpeg.is_sound(data, image.mode):
+    is_jpeg = image.format in ("JPEG", "MPO")
+    if is_jpeg and (complaint := jpeg_damage.complaint_about(data, image.mode)) is not None:
         # Pillow fills in what is missing and says nothing, but it would take other bytes instead.
-        other = _load(open_header(jpeg.with_another_tail(data, scan)))
+        other = _load(open_header(jpeg_damage.with_another_tail(data, scan)))
         if any(image.crop(box).tobytes() != other.crop(box).tobytes() for box in _bands(image)):
-            raise BadData(jpeg.ENDS_EARLY)
+            raise BadData(jpeg_damage.ENDS_EARLY)
+        jpeg_damage.warn_of_leftovers(data, complaint, item)
     return image
 
 
