@@ -10,8 +10,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ..core.errors import StreamShardsError
-from ..transforms.image.native import path_in_use
+from ..transforms.image.native import IS_BUILT, path_in_use
 from . import common
 
 
@@ -69,10 +71,20 @@ def diagnose(stats: dict[str, Any], fast: bool) -> tuple[str, str]:
         name, busy = max(pooled, key=lambda stage: stage["seconds"])["name"], pool
         advice = "try more cores, or cache() after it"
         if name == "decode_image":
-            advice = f'try {"" if fast else "fast=True, "}more cores, device="cuda" or cache()'
+            advice = f"try {', '.join(_ways_to_decode_faster(fast))} or cache()"
     where = "its thread is" if serial["seconds"] > pool else f"the {stats['workers']} workers are"
     share = min(1.0, busy / stats["seconds"])
     return name, f"The bottleneck is {name} ({where} busy {share:.0%} of the time): {advice}."
+
+
+def _ways_to_decode_faster(fast: bool) -> Iterator[str]:
+    if not IS_BUILT:
+        yield "installing again with a C compiler and libjpeg-turbo's headers"
+    if not fast:
+        yield "fast=True (--fast here)"
+    yield "more cores"
+    if torch.cuda.is_available():
+        yield 'device="cuda"'
 
 
 def _lines(stats: dict[str, Any]) -> Iterator[str]:

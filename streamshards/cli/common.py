@@ -21,6 +21,7 @@ from ..core.urls import scheme_of
 from ..io.listing import expand
 from ..io.opening import Transport
 from ..io.text import decode_text
+from ..transforms.image import jpeg_damage
 
 T = TypeVar("T")
 OK, FAULTS, USAGE = 0, 1, 2
@@ -103,6 +104,7 @@ def open_shards(options: argparse.Namespace) -> Pipeline:
 def lenient_loader(pipeline: Pipeline, workers: int | None = None) -> Loader:
     """Reads everything and skips every fault, which the command then reports itself."""
     logging.getLogger("streamshards").setLevel(logging.ERROR)
+    jpeg_damage.log.setLevel(logging.WARNING)  # doubtful pictures are not among the faults
     return pipeline.loader(
         rank=0, world_size=1, workers=workers, on_error="skip-shards", max_skipped=1
     )
@@ -117,6 +119,10 @@ def first_samples(loader: Loader, most: int | None, faults: list[Skip]) -> Itera
         faults += shard.skipped
         if most == 0:
             return
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def fault_line(fault: Skip) -> str:

@@ -83,7 +83,8 @@ def run(options: argparse.Namespace) -> int:
         "samples": total,
         "faults": [fault._asdict() for fault in faults],
     }
-    line = f"{total} samples in {len(counted)} shards" + (f", written to {out}" if counted else "")
+    line = f"{common.counted(total, 'sample')} in {common.counted(len(counted), 'shard')}"
+    line += f", written to {out}" if counted else ""
     common.report(options, content, [*map(common.fault_line, faults), line])
     return common.FAULTS if faults else common.OK
 

@@ -87,7 +87,8 @@ def run(options: argparse.Namespace) -> int:
         "unused_metadata": problems,
     }
     lines = [f"left out: {each}" for each in (*sorted(left_out), *problems)]
-    common.report(options, content, [*lines, f"{len(groups)} samples in {len(written)} shards"])
+    total = f"{common.counted(len(groups), 'sample')} in {common.counted(len(written), 'shard')}"
+    common.report(options, content, [*lines, total])
     return common.OK
 
 

@@ -43,6 +43,9 @@ def run(options: argparse.Namespace) -> int:
         "samples": good,
         "faults": [fault._asdict() for fault in faults],
     }
-    line = f"{len(urls)} shards, {broken} broken; {good} good samples, {len(faults) - broken} bad"
+    line = (
+        f"{common.counted(len(urls), 'shard')}, {broken} broken; "
+        f"{common.counted(good, 'good sample')}, {len(faults) - broken} bad"
+    )
     common.report(options, content, [line])
     return common.FAULTS if faults else common.OK

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -157,6 +159,15 @@ def test_pack_uses_a_folders_metadata(name, content, cli, tmp_path):
 def test_pack_refuses_a_git_lfs_pointer(cli, tmp_path):
     save(tmp_path / "photos/a.jpg", LFS_POINTER)
     assert "a.jpg: it is a Git LFS pointer" in cli("pack", "photos", "--out=a", code=2)
+
+
+def test_verify_names_a_jpeg_that_may_be_garbled(tmp_path):
+    data = encode(flat(RED))[:-2] + b"bytes that the picture has no use for\xff\xd9"
+    path = save(tmp_path / "x.tar", [("odd.jpg", data)])
+    command = [sys.executable, "-m", "streamshards", "verify", path, "--no-text"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "'odd'" in done.stderr
+    assert "may be garbled" in done.stderr
 
 
 @pytest.mark.parametrize("pack", [tar, lambda members: gzipped(tar(members))], ids=["tar", "gzip"])
