@@ -1,6 +1,7 @@
 """The Hugging Face Hub, which limits requests: a shard takes one, and the API is not asked."""
 
 import os
+from typing import Any
 from urllib.parse import quote
 
 import fsspec
@@ -9,6 +10,7 @@ from ..core.concurrency import CancelScope
 from ..core.errors import BadData, describe
 from .connection import Connection
 from .http import connect_http
+from .ranges import store_faults
 
 _PUBLIC_HUB = "https://huggingface.co"
 
@@ -28,7 +30,7 @@ def hub_request(url: str) -> tuple[str, str | None]:
     """The address to download from, and the token to send there."""
     store = fsspec.filesystem("hf")
     if url.lower().startswith("hf://"):
-        url = _download_url(url, store.endpoint)
+        url = _download_url(url, store)
     return url, _token(store.token)
 
 
@@ -40,11 +42,18 @@ def _token(configured: str | bool | None) -> str | None:
     return configured or None
 
 
-def _download_url(url: str, endpoint: str) -> str:
-    from huggingface_hub import hf_hub_url, parse_hf_uri
+def _download_url(url: str, store: Any) -> str:
+    import huggingface_hub
 
+    hf_hub_url, endpoint = huggingface_hub.hf_hub_url, store.endpoint
+    if not hasattr(huggingface_hub, "parse_hf_uri"):
+        # Older versions, as transformers 4 needs, ask the API once for each repository.
+        with store_faults():
+            file = store.resolve_path(url)
+        where = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": endpoint}
+        return hf_hub_url(file.repo_id, file.path_in_repo, **where)
     try:
-        place = parse_hf_uri(url)
+        place = huggingface_hub.parse_hf_uri(url)
     except ValueError as error:
         raise BadData(describe(error)) from None
     if place.is_bucket:

@@ -85,7 +85,9 @@ class Similarity:
             name: value.to(device, dtype if value.is_floating_point() else value.dtype)
             for name, value in inputs.items()
         }
-        features = self._features[side](**moved).pooler_output
+        output = self._features[side](**moved)
+        # transformers 4 gives the bare tensor.
+        features = output if isinstance(output, torch.Tensor) else output.pooler_output
         return torch.nn.functional.normalize(features.float(), dim=-1)
 
 

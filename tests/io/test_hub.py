@@ -7,11 +7,13 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 from helpers import succeed, tar
 
 TOKEN = "hf_" + "t" * 30
 COMMIT = "c" * 40
+LOOKS_UP_REPOSITORIES = not hasattr(huggingface_hub, "parse_hf_uri")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -19,7 +21,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        hub.requests.append((path, self.headers.get("Authorization"), time.monotonic()))
+        if not LOOKS_UP_REPOSITORIES or "/resolve/" in path or "/tree/" in path:
+            hub.requests.append((path, self.headers.get("Authorization"), time.monotonic()))
         status, headers, body = 200, {}, {"id": "me/set", "sha": COMMIT}
         if "/resolve/" in path:
             location = {"Location": hub.files[path.rpartition("/")[2]]}

@@ -7,7 +7,9 @@ from helpers import run, tar, wait_until
 
 import streamshards as ss
 from streamshards.core.concurrency import CancelScope
+from streamshards.io.http import connect_http
 from streamshards.io.read_ahead import PIECE, read_ahead
+from streamshards.io.streams import RemoteStream
 
 PAYLOADS = [random.Random(n).randbytes(1 << 20) for n in range(30)]
 SLOW_START = {"delay": 0.3}
@@ -76,12 +78,12 @@ def test_a_store_that_ignores_ranges_is_said_to(server, s3_url):
         payloads(s3_url)
 
 
-def test_closing_a_loader_hangs_up_on_ranges_that_stall(server, url):
-    server.script = [SLOW_START, {}, {}, *[{"stall": 0}] * 20]
-    with ss.shards(url).loader() as loader:
-        samples = iter(loader)
-        assert next(samples)["bin"] == PAYLOADS[0]
-        wait_until(lambda: len(server.requests) >= 4)
+def test_closing_a_stream_hangs_up_on_ranges_that_stall(server, url):
+    server.script = [SLOW_START, {}, *[{"stall": 0}] * 20]
+    stream = RemoteStream(url, 0, connect_http, 0, 120, CancelScope())
+    assert stream.read(512)
+    wait_until(lambda: len(server.requests) >= 4)
+    stream.close()
     wait_until(lambda: not has_range_threads(), seconds=30)  # the server gives up after 60
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
 from helpers import encode, free_port, job_status, photo, rows_in, save, wait_until
 from huggingface_hub import snapshot_download
 
@@ -36,6 +37,7 @@ def served(tmp_path_factory):
             server.terminate()
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its server is another")
 def test_transformers_serve(served, tmp_path):
     cat = encode(photo("chelsea"))
     members = [("cat.jpg", cat), ("cat.txt", b"my <image> pet<end_of_utterance>")]
