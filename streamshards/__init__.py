@@ -7,16 +7,16 @@ from .api.pipeline import Pipeline
 from .api.registry import recipe, register
 from .api.starters import list_shards, manifest, mix, parquet, samples, shards, source
 from .api.writer import write
+from .contracts.operator import Operator
+from .contracts.source import Source
 from .core.errors import ConfigError, SampleError, ShardError, StateError, StreamShardsError
 from .core.limits import Limits
-from .core.operator import Operator
-from .core.source import Source
 from .jobs.annotate import annotate
-from .jobs.caption.captioner import Captioner
-from .jobs.caption.job import CaptionError, caption
-from .jobs.caption.prefix import PrefixCaptioner
+from .jobs.caption.api import CaptionError, caption
+from .jobs.caption.local.captioner import Captioner
+from .jobs.caption.local.prefix import PrefixCaptioner
 from .jobs.export.run import export
-from .jobs.scoring import score
+from .jobs.score import score
 from .jobs.summary import JobError
 from .sources.image_folder import ImageFolder
 from .transforms.image.buckets import aspect_buckets

@@ -16,8 +16,8 @@ import torch
 
 from .api.loader import Loader
 from .api.pipeline import Pipeline
+from .contracts.recipe import Recipe
 from .core.errors import BrokenPromiseError, ConfigError, FixedLayoutError, check_int
-from .core.recipe import Recipe
 from .operators.bucket import BucketBatch
 from .runtime.options import Options
 

@@ -62,8 +62,8 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def chat(monkeypatch):
-    monkeypatch.setattr("streamshards.jobs.caption.servers._FIRST_BACKOFF", 0.001)
-    monkeypatch.setattr("streamshards.jobs.caption.servers._LONGEST_BACKOFF", 0.02)
+    monkeypatch.setattr("streamshards.jobs.caption.server.pool._FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("streamshards.jobs.caption.server.pool._LONGEST_BACKOFF", 0.02)
     with ChatServer() as running:
         yield running
 

@@ -11,7 +11,7 @@ import transformers
 
 from ..api.loader import Loader, gather_states
 from ..core.errors import ConfigError, StateError
-from ..io.atomic import write_json
+from ..io.output.atomic import write_json
 
 STATE_FILE = "streamshards_state.json"
 

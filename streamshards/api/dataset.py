@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ..contracts.recipe import Recipe
 from ..core.errors import check_int
-from ..core.recipe import Recipe
 from ..distributed.ranks import find_ranks, warn_of_unsplit_tasks
 from ..runtime.options import Options
 from .loader import Loader

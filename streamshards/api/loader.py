@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from tqdm.auto import tqdm
 
+from ..contracts.position import StoredPosition
+from ..contracts.recipe import Recipe
 from ..core.errors import ConfigError, Skip, StateError, check_int
-from ..core.position import StoredPosition
-from ..core.recipe import Recipe
 from ..distributed.devices import device_for_objects
 from ..operators.compose import CANNOT_RESUME, Compose
 from ..operators.repeat import Repeat

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..contracts.operator import Operator
+from ..contracts.recipe import Recipe, Stage
 from ..core.errors import ConfigError, check_int, check_names
-from ..core.operation import Operation
-from ..core.operator import Operator
-from ..core.recipe import Recipe
-from ..io.atomic import local_output
+from ..io.output.atomic import local_output
 from ..operators.batch import Batch
 from ..operators.best_fit import Pack
 from ..operators.bucket import BucketBatch
@@ -27,7 +26,9 @@ from ..operators.shuffle import Shuffle
 from ..operators.subset import subset_of
 from ..operators.take import Take
 from ..runtime.options import Options
+from ..sidecars.rows import Selection
 from ..transforms.arrays import DecodeArrays
+from ..transforms.batching.padding import paddings
 from ..transforms.by_extension import Decode
 from ..transforms.cache.sample_cache import Cache
 from ..transforms.fields import Keep, Rename, ToTuple
@@ -36,9 +37,7 @@ from ..transforms.image.decode import DecodeImage, colour_of
 from ..transforms.image.geometry import Size, check_buckets, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.normalize import Normalize, picture_places, statistics
-from ..transforms.padding import paddings
 from ..transforms.tables.join import join_of
-from ..transforms.tables.row_files import Selection
 from ..transforms.text.alt_text import AltText
 from ..transforms.text.choose import Choose, caption_weights
 from ..transforms.text.tokenize import Tokenize, token_fields
@@ -74,7 +73,7 @@ class Pipeline:
         with self.loader() as loader:
             yield from loader
 
-    def _then(self, stage: Operation) -> "Pipeline":
+    def _then(self, stage: Stage) -> "Pipeline":
         return Pipeline(self._recipe.then(stage))
 
     def loader(
@@ -360,14 +359,17 @@ class Pipeline:
         columns: str | Sequence[str] | None = None,
         prefix: str = "",
         missing: str = "error",
+        arrays: bool = False,
     ) -> "Pipeline":
         """Adds each sample's fields from a JSON, JSON Lines or Parquet file for its shard.
 
         `on` is the column of the keys, by default `__key__` or `key`. A sample with no row is bad,
-        unless `missing` is "drop", or "none", which gives it None in each column.
+        unless `missing` is "drop", or "none", which gives it None in each column. With `arrays`,
+        lists of numbers come as NumPy arrays, which batch as tensors. From Parquet they have the
+        dtype of their column, and so do single numbers.
         """
         chosen = None if columns is None else check_names("columns", columns)
-        selection = Selection(on and check_names("on", [on])[0], chosen)
+        selection = Selection(on and check_names("on", [on])[0], chosen, bool(arrays))
         return self._then(join_of(self._recipe, folder, selection, prefix, missing))
 
     def pack(

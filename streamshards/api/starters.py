@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ..contracts.recipe import Recipe
+from ..contracts.source import Source
 from ..core.errors import (
     ConfigError,
     check_choice,
@@ -17,13 +19,11 @@ from ..core.errors import (
 )
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import Need
-from ..core.recipe import Recipe
-from ..core.source import Source
 from ..core.urls import ShardUrl, is_table_name
-from ..io.atomic import local_output
 from ..io.listing import Spec, list_data, list_shards, list_tables
 from ..io.opening import Transport
-from ..io.shard_cache import ShardCache
+from ..io.output.atomic import local_output
+from ..io.remote.shard_cache import ShardCache
 from ..operators.mix import Mix, part_names, part_weights
 from ..sources.iterable import Iterated
 from ..sources.manifest.manifests import Manifest, find_manifests

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import ConfigError, SampleError, check_int, describe
 from ..core.urls import is_shard_name
-from ..io.atomic import atomic_file, local_output, write_json
+from ..io.output.atomic import atomic_file, local_output, write_json
 from ..sources.tar.counts import SIZES_FILE
 from ..sources.tar.names import is_last_dot, split_name
 from ..transforms.encoding import members_of

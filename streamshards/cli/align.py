@@ -10,10 +10,10 @@ The table is Parquet, CSV, TSV or JSON Lines. What does not fit in memory goes t
 import argparse
 import logging
 
-from ..io.locations import location_of
 from ..io.opening import Transport
-from ..jobs.alignment import align
-from ..jobs.keyed_table import KeyedTable
+from ..io.output.locations import location_of
+from ..jobs.align.api import align
+from ..jobs.align.keyed_table import KeyedTable
 from . import common
 
 _SHOWN_FAULTS = 20

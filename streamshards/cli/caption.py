@@ -25,10 +25,10 @@ from ..core.limits import DEFAULT_LIMITS
 from ..distributed.torchrun import ending_together
 from ..io.text import decode_text, parse_json
 from ..jobs.bounded_image import MAX_PIXELS
-from ..jobs.caption.huggingface import DEFAULT_MODEL, DTYPES
-from ..jobs.caption.job import CONCURRENCY, CaptionError, CaptionSummary, caption
+from ..jobs.caption.api import CONCURRENCY, CaptionError, CaptionSummary, caption
+from ..jobs.caption.local.huggingface import DEFAULT_MODEL, DTYPES
+from ..jobs.caption.options import MODEL_OPTIONS
 from ..jobs.caption.prompts import ALT_TOKENS
-from ..jobs.caption.recipes import MODEL_OPTIONS
 from . import common, job_arguments
 
 _OF_THE_JOB = (

@@ -15,9 +15,9 @@ import sys
 
 from ..api.pipeline import Pipeline
 from ..core.errors import ConfigError, describe
-from ..jobs.any_input import pipeline_of
 from ..jobs.export.run import export
 from ..jobs.export.shard_writers import FORMATS
+from ..jobs.inputs import pipeline_of
 from ..jobs.summary import JobError
 from . import common, job_arguments
 

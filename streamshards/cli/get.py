@@ -21,7 +21,7 @@ from ..core.errors import BadData, ConfigError, StreamShardsError
 from ..core.masking import mask
 from ..core.members import find_field, missing
 from ..core.urls import is_table_name
-from ..io.atomic import atomic_file, local_output
+from ..io.output.atomic import atomic_file, local_output
 from ..io.text import decode_text
 from . import common
 

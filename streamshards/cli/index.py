@@ -20,8 +20,8 @@ from ..core.errors import BadData, ConfigError, Skip, broken_shard, describe
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.urls import is_table_name, local_path, name_parts
-from ..io.atomic import local_output, write_json
 from ..io.opening import Transport
+from ..io.output.atomic import local_output, write_json
 from ..io.tables import open_table
 from ..sources.tar.counts import SIZES_FILE, read_object
 from ..sources.tar.names import is_last_dot, split_name

@@ -7,7 +7,7 @@ from typing import Any
 from ..distributed.ranks import variable
 from ..io.opening import Transport
 from ..jobs.summary import JobError, Summary
-from ..transforms.tables.row_files import FORMATS
+from ..sidecars.rows import FORMATS
 from . import common
 
 _OF_A_RUN = ("format", "overwrite", "rank", "world_size", "engine", "actors", "workers")

@@ -23,10 +23,10 @@ from ..core.limits import DEFAULT_LIMITS
 from ..core.members import fields_of, image_fields
 from ..io.listing import natural_order, walk
 from ..io.text import refuse_lfs_pointer
+from ..sources.folder_metadata import FolderMetadata, is_metadata
 from ..sources.manifest.scanning import parse_row
 from ..sources.tar.names import is_last_dot, split_name
 from . import common
-from .pack_metadata import FolderMetadata, is_metadata
 
 _LABEL = re.compile(r"[a-z_]+\d*")  # as `caption` in 001.caption.txt
 

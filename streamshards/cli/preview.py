@@ -10,7 +10,7 @@ examples:
 import argparse
 
 from ..core.errors import ConfigError
-from ..io.atomic import atomic_file, local_output
+from ..io.output.atomic import atomic_file, local_output
 from . import common, job_arguments
 from .preview_choice import RANDOM_SHARDS, Choice
 from .preview_page import card, page

@@ -14,8 +14,8 @@ from ..core.errors import BadData, ConfigError, Skip
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.seeds import stable_hash
-from ..io.locations import location_of
-from ..jobs.any_input import pipeline_of, urls_of
+from ..io.output.locations import location_of
+from ..jobs.inputs import pipeline_of, urls_of
 from ..jobs.tally import FLAGS
 from ..transforms.tables.side_files import SideFiles
 from . import common, job_arguments

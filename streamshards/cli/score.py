@@ -10,7 +10,7 @@ Each sample gets NAME_score for each caption, and alt_score: the cosine of the m
 import argparse
 
 from ..distributed.torchrun import ending_together
-from ..jobs.scoring import SCORE_MODEL, score
+from ..jobs.score import SCORE_MODEL, score
 from ..jobs.summary import JobError
 from . import common, job_arguments
 

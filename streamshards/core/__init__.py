@@ -1,1 +1,1 @@
-"""The contracts of sources, transforms and operators, and what all layers share."""
+"""What all layers share: errors, limits, seeds, names and digests."""

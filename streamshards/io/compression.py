@@ -12,7 +12,7 @@ from typing import Any
 from ..core.errors import BadData, is_local_fault
 from ..core.limits import Limits
 from ..core.members import ARRAY_FIELDS
-from .connection import BLOCK
+from .remote.connection import BLOCK
 from .streams import Stream
 
 if sys.version_info >= (3, 14):

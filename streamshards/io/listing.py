@@ -10,8 +10,8 @@ from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.masking import mask
 from ..core.urls import ShardUrl, as_path, is_shard_name, is_table_name, local_path, scheme_of
-from . import stores
 from .braces import expand_braces
+from .remote import stores
 
 Spec: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from ..core.concurrency import CancelScope
 from ..core.urls import local_path, scheme_of
-from . import stores
-from .connection import Connect
-from .http import connect_http
-from .hub import connect_hub, is_on_hub
-from .pipe import connect_pipe, connect_stdin, connect_tar_pipe
-from .shard_cache import CachingStream, ShardCache
+from .remote import stores
+from .remote.connection import Connect
+from .remote.http import connect_http
+from .remote.hub import connect_hub, is_on_hub
+from .remote.pipe import connect_pipe, connect_stdin, connect_tar_pipe
+from .remote.shard_cache import CachingStream, ShardCache
 from .streams import LocalStream, RemoteStream, Stream
 
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from ..core.concurrency import CancelScope
 from ..core.errors import BadData
 from ..core.urls import local_path, scheme_of
-from . import stores
-from .connection import Head, Interrupted
-from .fingerprint import file_stamp
-from .hub import hub_request, is_on_hub
+from .content_digests import file_stamp
 from .opening import Transport
-from .ranges import HttpRanges, Ranges, StoreRanges
+from .remote import stores
+from .remote.connection import Head, Interrupted
+from .remote.hub import hub_request, is_on_hub
+from .remote.ranges import HttpRanges, Ranges, StoreRanges
 from .streams import pause_after
 
 T = TypeVar("T")

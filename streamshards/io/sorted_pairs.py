@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import StreamShardsError, describe
-from .atomic import atomic_file
+from .output.atomic import atomic_file
 
 PAIR = np.dtype("<u8,<u8")
 _BLOCK = 1 << 19

@@ -10,7 +10,7 @@ from typing import Protocol
 from ..core.concurrency import Background, CancelScope
 from ..core.errors import BadData, MalformedData
 from ..core.masking import mask, printable
-from .connection import CHANGED, Connect, Head, Interrupted
+from .remote.connection import CHANGED, Connect, Head, Interrupted
 
 log = logging.getLogger("streamshards")
 _FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 0.5, 30.0, 600.0

@@ -8,7 +8,7 @@ from ..core.concurrency import CancelScope
 from ..core.errors import BadData, import_extra, is_local_fault
 from ..core.urls import local_path
 from .opening import Transport
-from .read_ahead import PIECE
+from .remote.read_ahead import PIECE
 from .seekable import SeekableFile, is_seekable
 from .text import refuse_lfs_pointer
 

@@ -8,9 +8,9 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..io.atomic import json_bytes
-from ..io.locations import Location, StoreError
-from ..transforms.tables.shard_record import RECORDS
+from ..io.output.atomic import json_bytes
+from ..io.output.locations import Location, StoreError
+from ..sidecars.record import RECORDS
 from .progress import Pace
 
 _SECONDS_BETWEEN_NOTES = 5.0

@@ -10,8 +10,8 @@ from typing import Any
 from ..api.pipeline import Pipeline
 from ..core.errors import ConfigError, check_callable, check_choice, check_int, import_extra
 from ..distributed.torchrun import ending_together
-from ..io.locations import location_of
-from ..transforms.tables.row_files import FORMATS
+from ..io.output.locations import location_of
+from ..sidecars.rows import FORMATS
 from .activity import Activity
 from .folder import OUTPUT_FORMAT, Folder
 from .job_input import JobInput, description_of

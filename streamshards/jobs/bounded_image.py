@@ -9,11 +9,10 @@ import torch
 from PIL import Image
 
 from ..api.pipeline import Pipeline
+from ..contracts.item import Chunk, Item
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.transform import StageContext
 from ..core.errors import BadData
-from ..core.item import Chunk, Item
-from ..core.operation import Operation
-from ..core.recipe import Recipe
-from ..core.transform import StageContext
 from ..transforms.image import jpeg, pillow
 from ..transforms.image.decode import DecodeImage
 from ..transforms.image.finding import image_field
@@ -33,7 +32,7 @@ class BoundedImage(DecodeImage):
     max_pixels: int = 0
     as_jpeg: bool = False
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return [*before, self]  # it takes an image that is decoded already, and needs no warning
 
     def run(self, items: Chunk, context: StageContext) -> None:

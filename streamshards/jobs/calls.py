@@ -14,7 +14,7 @@ from ..core.errors import ConfigError, SampleError, describe
 from ..core.global_generators import borrowed_globals, seed_globals
 from ..core.masking import printable
 from ..core.seeds import stable_hash
-from ..transforms.tables.row_files import Rows
+from ..sidecars.rows import Rows
 from .journal import Results
 
 log = logging.getLogger("streamshards")

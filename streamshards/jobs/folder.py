@@ -11,11 +11,11 @@ from typing import Any
 
 from ..core.errors import BadData, ConfigError, Skip, StreamShardsError
 from ..core.masking import mask, printable
-from ..io.atomic import json_bytes, temporary_for, write_json
-from ..io.fingerprint import digest
-from ..io.locations import LocalLocation, Location, RemoteLocation, location_of
-from ..transforms.tables.row_files import Rows, dump_rows
-from ..transforms.tables.shard_record import RECORDS, ShardRecord
+from ..io.content_digests import digest
+from ..io.output.atomic import json_bytes, temporary_for, write_json
+from ..io.output.locations import LocalLocation, Location, RemoteLocation, location_of
+from ..sidecars.record import RECORDS, ShardRecord
+from ..sidecars.rows import Rows, dump_rows
 from .activity import pace
 from .journal import Journal
 from .roster import Roster

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from ..api.loader import Loader
 from ..api.pipeline import Pipeline
+from ..contracts.recipe import Recipe
 from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS
-from ..core.recipe import Recipe
 from ..core.urls import ShardUrl
-from ..io.fingerprint import START_BYTES, digest, tar_digest
+from ..io.content_digests import START_BYTES, digest, tar_digest
 from ..operators.batch import Batch
 from ..sources.manifest.manifests import Manifest
 from ..sources.parts.reading import Parts

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..transforms.tables.row_files import Rows
+from ..sidecars.rows import Rows
 from .journal_files import JournalFile
 
 

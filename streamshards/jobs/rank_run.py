@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from ..core.errors import BadData, ConfigError
 from ..core.masking import mask
 from ..core.urls import local_path
-from ..io.locations import StoreError
-from ..transforms.tables.shard_record import ShardRecord, name_fault
+from ..io.output.locations import StoreError
+from ..sidecars.record import ShardRecord, name_fault
 from .progress import Bar
 from .ray_engine import RayEngine
 from .review import Review, Verdict

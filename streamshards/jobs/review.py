@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..core.errors import BadData, ConfigError
 from ..core.masking import mask, printable
-from ..transforms.tables.shard_record import ShardRecord
+from ..sidecars.record import ShardRecord
 from .folder import Folder
 from .job_input import JobInput
 from .shard_files import ShardFiles

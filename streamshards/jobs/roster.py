@@ -8,10 +8,10 @@ import os
 from ..core.errors import BadData, ConfigError
 from ..core.masking import mask
 from ..core.urls import local_path
-from ..io.atomic import json_bytes
-from ..io.fingerprint import digest
-from ..io.locations import Location
-from ..transforms.tables.shard_record import RECORDS, name_fault
+from ..io.content_digests import digest
+from ..io.output.atomic import json_bytes
+from ..io.output.locations import Location
+from ..sidecars.record import RECORDS, name_fault
 from .journal import journal_source
 from .shard_files import ShardFiles
 from .task import Task

@@ -10,11 +10,11 @@ from ..core.errors import BadData
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.urls import local_path
-from ..io.atomic import json_bytes
-from ..io.fingerprint import digest, file_stamp
-from ..io.locations import Location
-from ..transforms.tables.row_files import Rows, load_rows
-from ..transforms.tables.shard_record import RECORDS, ShardRecord, name_fault, record_path
+from ..io.content_digests import digest, file_stamp
+from ..io.output.atomic import json_bytes
+from ..io.output.locations import Location
+from ..sidecars.record import RECORDS, ShardRecord, name_fault, record_path
+from ..sidecars.rows import Rows, load_rows
 from .journal_files import JournalFile, journal_file
 from .task import Task
 

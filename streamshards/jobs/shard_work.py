@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..core.errors import BadData, ConfigError, Skip
-from ..io.fingerprint import file_stamp
+from ..io.content_digests import file_stamp
 from ..runtime.epoch_run import Shard
+from ..sidecars.rows import Rows
 from ..sources.parts.seeking import Entry
-from ..transforms.tables.row_files import Rows
 from .calls import COUNT, stored_part
 from .folder import Folder
 from .job_input import JobInput, sample_digest, samples_digest

@@ -8,12 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..contracts.node import StreamContext
+from ..contracts.recipe import Origin
+from ..contracts.source import Source
 from ..core.errors import BadData, ConfigError
-from ..core.node import StreamContext
-from ..core.recipe import Origin
-from ..core.source import Source
 from ..core.urls import ShardUrl, local_path, name_parts
-from ..io.fingerprint import END_BYTES, digest, file_stamp, remote_version
+from ..io.content_digests import END_BYTES, digest, file_stamp, remote_version
+from ..sidecars.record import PARTS
 from ..sources.image_folder import ImageFolder
 from ..sources.manifest.manifests import Manifest
 from ..sources.parts.counting import CountingSource
@@ -21,7 +22,6 @@ from ..sources.parts.reading import Parts
 from ..sources.parts.seeking import SeekingSource
 from ..sources.tar.counts import Counts
 from ..sources.tar.shards import Shards
-from ..transforms.tables.shard_record import PARTS
 from .task import Task, tasks_of, with_distinct_names
 
 PART_MARK = ", part "

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ..core.errors import BadData
 from ..core.limits import DEFAULT_LIMITS
 from ..core.urls import local_path
-from ..transforms.tables.row_files import Rows
-from ..transforms.tables.shard_record import ShardRecord
+from ..sidecars.record import ShardRecord
+from ..sidecars.rows import Rows
 from .shard_files import ShardFiles
 
 FLAGS = "_flags"

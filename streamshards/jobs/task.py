@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..core.errors import ConfigError
-from ..core.identity import url_identity
 from ..core.masking import mask, without_credentials
+from ..core.url_identity import url_identity
 from ..core.urls import ShardUrl, local_path, name_parts
-from ..io.fingerprint import digest, ends_digest
+from ..io.content_digests import digest, ends_digest
 
 
 class Task(NamedTuple):

@@ -9,24 +9,31 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Chunk, Item, gone
+from ..contracts.node import (
+    Chunks,
+    Node,
+    StreamContext,
+    Wrapper,
+    fetch_whole,
+    opened,
+    unknown_length,
+)
+from ..contracts.operator import Operator
+from ..contracts.position import Position, State
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
 from ..core.errors import BadData, bad_sample, check_callable, check_int, describe
-from ..core.item import Chunk, Item, gone
-from ..core.node import Chunks, Node, StreamContext, Wrapper, fetch_whole, opened, unknown_length
-from ..core.operation import Operation
-from ..core.operator import Operator
-from ..core.position import Position, State
-from ..core.recipe import Recipe
-from ..core.stats import Stats
-from ..transforms.padding import Padding
-from ..transforms.stacking import Group, check_collate, stack_for
+from ..transforms.batching.padding import Padding
+from ..transforms.batching.stacking import Group, check_collate, stack_for
 
 # Dropped samples ride along with the next batch, unless it takes this many to come.
 _MOST_RIDERS = 256
 
 
 @dataclass(frozen=True, repr=False)
-class Batch(Operation):
+class Batch(Stage):
     name = "batch"
     needs_samples = holds_items = makes_batches = True
     size: int
@@ -41,7 +48,7 @@ class Batch(Operation):
         if self.cost is not None:
             check_callable("cost", self.cost)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return [*before, self, stack_for(recipe, self.collate, self.pad)]
 
     def node(self, upstream: Node, stats: Stats) -> Node:

@@ -5,19 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..contracts.node import Node
+from ..contracts.operator import Operator
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
 from ..core.errors import ConfigError, check_choice, check_int
-from ..core.node import Node
-from ..core.operation import Operation
-from ..core.operator import Operator
-from ..core.recipe import Recipe
-from ..core.stats import Stats
-from ..transforms.packed_rows import ROW_FIELDS, JoinRow, StripPadding, fill_values
+from ..transforms.batching.packed_rows import ROW_FIELDS, JoinRow, StripPadding, fill_values
 from .bucket import PATIENCE
 from .custom.apply import OperatorNode
 
 
 @dataclass(frozen=True, repr=False)
-class Pack(Operation):
+class Pack(Stage):
     name = "pack"
     needs_samples = holds_items = regroups = True
     length: int
@@ -41,7 +40,7 @@ class Pack(Operation):
         if recipe.has(Pack):
             raise ConfigError("the samples are packed already")
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         fill = dict(self.fill or {})
         strip = StripPadding(self.length, fill, self.too_long == "cut")
         return [*before, strip, self, JoinRow(self.length, fill)]

@@ -6,19 +6,18 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..contracts.operator import Operator
+from ..contracts.position import State
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import BadData, ConfigError, check_callable, check_int, check_names
-from ..core.item import Item
 from ..core.members import missing
-from ..core.node import Chunks, Node, StreamContext, Wrapper, opened
-from ..core.operation import Operation
-from ..core.operator import Operator
-from ..core.position import State
-from ..core.recipe import Recipe
-from ..core.stats import Stats
-from ..core.transform import StageContext, Transform
-from ..transforms.padding import Padding
-from ..transforms.stacking import Group, check_collate, stack_for
+from ..transforms.batching.padding import Padding
+from ..transforms.batching.stacking import Group, check_collate, stack_for
 from .batch import checked_cost, filled
 from .collate import one_batch_each
 from .custom.apply import OperatorNode
@@ -30,7 +29,7 @@ _BATCHES_HELD, _HELD_WITH_COST = 16, 1000
 
 
 @dataclass(frozen=True, repr=False)
-class BucketBatch(Operation):
+class BucketBatch(Stage):
     name = "batch"
     needs_samples = holds_items = regroups = makes_batches = True
     size: int | Mapping[Any, int]
@@ -55,7 +54,7 @@ class BucketBatch(Operation):
         if self.cost is not None:
             check_callable("cost", self.cost)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         label = _Label(self.size, self.by, self.cost)
         return [*before, label, self, stack_for(recipe, self.collate, self.pad)]
 

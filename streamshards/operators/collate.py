@@ -5,20 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..contracts.position import State
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
 from ..core.errors import DataError
-from ..core.item import Item
-from ..core.node import Chunks, Node, StreamContext, Wrapper, opened
-from ..core.operation import Operation
-from ..core.position import State
-from ..core.recipe import Recipe
-from ..core.stats import Stats
-from ..transforms.padding import Padding
-from ..transforms.stacking import Group, Stack, check_collate, stack_for
+from ..transforms.batching.padding import Padding
+from ..transforms.batching.stacking import Group, Stack, check_collate, stack_for
 
 
 @dataclass(frozen=True, repr=False)
-class Collate(Operation):
+class Collate(Stage):
     name = "collate"
     needs_samples = holds_items = makes_batches = True
     fn: Callable[[list[Any]], Any] | None = None
@@ -27,7 +26,7 @@ class Collate(Operation):
     def __post_init__(self) -> None:
         check_collate("fn", self.fn, self.pad)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return [*before, self, stack_for(recipe, self.fn, self.pad, _StackList)]
 
     def node(self, upstream: Node, stats: Stats) -> Node:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..contracts.item import Chunk, Item
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, endless_or_unknown, opened
+from ..contracts.position import State
+from ..contracts.recipe import Stage
+from ..contracts.stats import Stats
 from ..core.errors import DataError, StateError, StreamShardsError, check_callable, describe
-from ..core.item import Chunk, Item
-from ..core.node import Chunks, Node, StreamContext, Wrapper, endless_or_unknown, opened
-from ..core.operation import Operation
-from ..core.position import State
-from ..core.stats import Stats
 
 _MOST_RIDERS, _MOST_ERRORS_IN_A_ROW = 256, 10_000
 CANNOT_RESUME = (
@@ -20,7 +20,7 @@ CANNOT_RESUME = (
 
 
 @dataclass(frozen=True, repr=False)
-class Compose(Operation):
+class Compose(Stage):
     name = "compose"
     stage: Callable[[Iterator[Any]], Iterable[Any]]
 

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Chunk, Item, boundary
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, inner_state, opened
+from ..contracts.position import NestedPosition, Position, State, StoredPosition
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
 from ..core.errors import ConfigError, DataError
-from ..core.item import Chunk, Item, boundary
-from ..core.node import Chunks, Node, StreamContext, Wrapper, inner_state, opened
-from ..core.operation import Operation
-from ..core.position import NestedPosition, Position, State, StoredPosition
-from ..core.recipe import Recipe
-from ..core.stats import Stats
 from .batch import Batch
 from .repeat import RefillNode, RepeatNode
 
@@ -21,12 +20,12 @@ log = logging.getLogger("streamshards")
 
 
 @dataclass(frozen=True, repr=False)
-class CutEpochs(Operation):
+class CutEpochs(Stage):
     """`following` is the stage that it feeds. `each` is the samples in an item, if it is known."""
 
     name = "epoch_samples"
     samples: int
-    following: Operation | None
+    following: Stage | None
     each: int | None
 
     def node(self, upstream: Node, stats: Stats) -> Node:
@@ -38,9 +37,9 @@ class CutEpochs(Operation):
 
 
 @dataclass(frozen=True, repr=False)
-class Refill(Operation):
+class Refill(Stage):
     name = "refill"
-    following: Operation
+    following: Stage
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         return RefillNode(upstream, None)
@@ -50,7 +49,7 @@ class Refill(Operation):
         return self.following.takes_rows
 
 
-def with_epochs_cut(stages: list[Operation], recipe: Recipe, samples: int) -> list[Operation]:
+def with_epochs_cut(stages: list[Stage], recipe: Recipe, samples: int) -> list[Stage]:
     """Epochs are cut before the first stage that holds items, so that none is held across them."""
     before, after = _at_first_holder(stages)
     for stage in after:
@@ -60,7 +59,7 @@ def with_epochs_cut(stages: list[Operation], recipe: Recipe, samples: int) -> li
     return [*before, CutEpochs(samples, next(iter(after), None), each), *after]
 
 
-def with_refill(stages: list[Operation]) -> list[Operation]:
+def with_refill(stages: list[Stage]) -> list[Stage]:
     """A part of an endless mix starts again before it is batched, so that no batch is short."""
     before, after = _at_first_holder(stages)
     if not after or any(stage.sets_length for stage in after):
@@ -68,7 +67,7 @@ def with_refill(stages: list[Operation]) -> list[Operation]:
     return [*before, Refill(after[0]), *after]
 
 
-def _at_first_holder(stages: list[Operation]) -> tuple[list[Operation], list[Operation]]:
+def _at_first_holder(stages: list[Stage]) -> tuple[list[Stage], list[Stage]]:
     before = list(itertools.takewhile(lambda stage: not stage.holds_items, stages))
     return before, stages[len(before) :]
 
@@ -79,7 +78,7 @@ def _samples_in_an_item(recipe: Recipe) -> int | None:
         return 1
     sizes: set[int | None] = set()
     for branch in recipe.origin.branches:
-        first, *later = _at_first_holder(list(branch.all_stages()))[1] or [Operation()]
+        first, *later = _at_first_holder(list(branch.all_stages()))[1] or [Stage()]
         plain = recipe.origin.refills and all(
             stage.per_sample and not stage.splits_samples for stage in [*later, *recipe.stages]
         )

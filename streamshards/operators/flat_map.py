@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.address import Address, pack_addresses, unpack_addresses
-from ..core.errors import StateError, bad_sample, check_callable, describe
-from ..core.item import Item, gone
-from ..core.node import (
+from ..contracts.address import Address, pack_addresses, unpack_addresses
+from ..contracts.item import Item, gone
+from ..contracts.node import (
     Chunks,
     Node,
     StreamContext,
@@ -19,16 +18,16 @@ from ..core.node import (
     inner_state,
     opened,
 )
-from ..core.operation import Operation
-from ..core.position import Position, State, StoredPosition
-from ..core.recipe import Recipe
+from ..contracts.position import Position, State, StoredPosition
+from ..contracts.recipe import Recipe, Stage
+from ..contracts.stats import Stats
+from ..core.errors import StateError, bad_sample, check_callable, describe
 from ..core.seeds import scramble
-from ..core.stats import Stats
 from ..transforms.functions import MapToList
 
 
 @dataclass(frozen=True, repr=False)
-class FlatMap(Operation):
+class FlatMap(Stage):
     name = "flat_map"
     per_sample = splits_samples = True
     fn: Callable[..., Any]
@@ -37,7 +36,7 @@ class FlatMap(Operation):
     def __post_init__(self) -> None:
         check_callable("fn", self.fn)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return [*before, MapToList(self.fn, self.rng), self]
 
     def node(self, upstream: Node, stats: Stats) -> Node:

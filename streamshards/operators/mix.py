@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..core.address import Address
-from ..core.errors import ConfigError, check_positive
-from ..core.item import Item, gone
-from ..core.node import (
+from ..contracts.address import Address
+from ..contracts.item import Item, gone
+from ..contracts.node import (
     Chunks,
     Node,
     StreamContext,
@@ -22,10 +21,11 @@ from ..core.node import (
     opened,
     unknown_length,
 )
-from ..core.position import FINISHED, NestedPosition, Position, State, StoredPosition
-from ..core.recipe import Origin, Reading, Recipe
+from ..contracts.position import FINISHED, NestedPosition, Position, State, StoredPosition
+from ..contracts.recipe import Origin, Reading, Recipe
+from ..contracts.stats import PartStats
+from ..core.errors import ConfigError, check_positive
 from ..core.seeds import stable_hash, uniform
-from ..core.stats import PartStats
 from .repeat import RefillNode
 
 

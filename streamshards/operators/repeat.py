@@ -5,20 +5,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import (
+    Chunks,
+    Node,
+    StreamContext,
+    Wrapper,
+    fetch_by_group,
+    inner_state,
+    opened,
+)
+from ..contracts.position import FINISHED, NestedPosition, State
+from ..contracts.recipe import Stage
+from ..contracts.stats import Stats
 from ..core.errors import check_int
-from ..core.item import Item
-from ..core.node import Chunks, Node, StreamContext, Wrapper, fetch_by_group, inner_state, opened
-from ..core.operation import Operation
-from ..core.position import FINISHED, NestedPosition, State
-from ..core.stats import Stats
 
 # A rank with very little data can come up empty in one round and not in the next.
 _EMPTY_ROUNDS = 16
 
 
 @dataclass(frozen=True, repr=False)
-class Repeat(Operation):
+class Repeat(Stage):
     name = "repeat"
     sets_length = True
     epochs: int | None = None

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..contracts.node import Node, StreamContext
+from ..contracts.operator import Operator
+from ..contracts.recipe import Stage
+from ..contracts.stats import Stats
 from ..core.errors import check_int
-from ..core.node import Node, StreamContext
-from ..core.operation import Operation
-from ..core.operator import Operator
 from ..core.seeds import scramble
-from ..core.stats import Stats
 from .bucket import PATIENCE
 from .custom.apply import OperatorNode
 
 
 @dataclass(frozen=True, repr=False)
-class Reshuffle(Operation):
+class Reshuffle(Stage):
     name = "reshuffle"
     holds_items = regroups = shuffles = True
     buffer: int
@@ -25,7 +25,11 @@ class Reshuffle(Operation):
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         return ReshuffleNode(
-            upstream, lambda seed: Urn(self.buffer, seed), self.name, stats, settings=self.buffer
+            upstream,
+            lambda seed: ShuffleBuffer(self.buffer, seed),
+            self.name,
+            stats,
+            settings=self.buffer,
         )
 
 
@@ -34,7 +38,7 @@ class ReshuffleNode(OperatorNode):
         return self.upstream.length(context)
 
 
-class Urn(Operator):
+class ShuffleBuffer(Operator):
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._seed, self._arrivals = size, seed, 0
         # Side by side, the oldest first.

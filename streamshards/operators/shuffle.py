@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
+from ..contracts.recipe import Recipe, Stage
 from ..core.errors import ConfigError, check_int
-from ..core.operation import Operation
-from ..core.recipe import Recipe
 
 
 @dataclass(frozen=True, repr=False)
-class Shuffle(Operation):
+class Shuffle(Stage):
     name = "shuffle"
     per_sample = shuffles = True
     buffer: int
@@ -29,5 +28,5 @@ class Shuffle(Operation):
         if any(origin.owns_order for origin in recipe.all_origins()):
             raise ConfigError("a sampler owns the order, so shuffle there and not with shuffle()")
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return before

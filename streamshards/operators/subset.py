@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, endless_or_unknown, opened
+from ..contracts.position import State
+from ..contracts.recipe import Recipe, Stage, before_decoding
+from ..contracts.stats import Stats
 from ..core.errors import BadData, ConfigError, bad_sample, check_names
 from ..core.limits import Limits
 from ..core.masking import mask, printable
 from ..core.members import Need
-from ..core.node import Chunks, Node, StreamContext, Wrapper, endless_or_unknown, opened
-from ..core.operation import Operation, before_decoding
-from ..core.position import State
-from ..core.recipe import Recipe
-from ..core.stats import Stats
 from ..core.urls import as_path, local_path
 from ..transforms.records import Values
 from ..transforms.tables.id_lists import IdTable, table_of_collection, table_of_file
@@ -40,7 +39,7 @@ def subset_of(ids: Any, field: str, exclude: bool, limits: Limits) -> "Subset":
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Subset(Operation):
+class Subset(Stage):
     name = "subset"
     per_sample = needs_samples = True
     ids: Any
@@ -58,7 +57,7 @@ class Subset(Operation):
     def needs(self) -> tuple[Need, ...]:
         return () if self.field.startswith("__") else (Need((self.field, "json")),)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return before_decoding(before, self, self.field)
 
     def node(self, upstream: Node, stats: Stats) -> Node:

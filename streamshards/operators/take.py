@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, fixed_layout, inner_state, opened
+from ..contracts.position import NestedPosition, State
+from ..contracts.recipe import Stage
+from ..contracts.stats import Stats
 from ..core.errors import check_int
-from ..core.node import Chunks, Node, StreamContext, Wrapper, fixed_layout, inner_state, opened
-from ..core.operation import Operation
-from ..core.position import NestedPosition, State
-from ..core.stats import Stats
 
 
 @dataclass(frozen=True, repr=False)
-class Take(Operation):
+class Take(Stage):
     name = "take"
     sets_length = True
     n: int

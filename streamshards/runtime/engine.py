@@ -5,13 +5,13 @@ import os
 import warnings
 from dataclasses import replace
 
+from ..contracts.node import StreamContext, unknown_length
+from ..contracts.position import State
+from ..contracts.recipe import Recipe
+from ..contracts.stats import Stats
 from ..core.concurrency import CancelScope
+from ..core.digests import Identity
 from ..core.errors import ConfigError, StateError
-from ..core.node import StreamContext, unknown_length
-from ..core.position import State
-from ..core.recipe import Recipe
-from ..core.stats import Stats
-from ..core.traits import Identity
 from ..distributed.ranks import Ranks, find_ranks
 from ..operators.shuffle import Shuffle
 from ..transforms.cuda_streams import SideStream
@@ -20,8 +20,8 @@ from .planner import Planner
 from .policy import Policy
 from .prefetch import Prefetch
 from .state import Progress
-from .threads import share_of_cores
-from .worker_pool import WorkerPool
+from .workers.pool import WorkerPool
+from .workers.threads import share_of_cores
 
 
 class Engine:

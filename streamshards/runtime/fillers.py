@@ -5,8 +5,8 @@ import copy
 from collections.abc import Callable, Generator
 from typing import Any
 
+from ..contracts.item import Item
 from ..core.errors import StreamShardsError
-from ..core.item import Item
 from .prefetch import Prefetch
 
 

@@ -5,28 +5,27 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..contracts.node import Node
+from ..contracts.recipe import Reading, Recipe, Stage
+from ..contracts.stats import PartStats
+from ..contracts.transform import Transform
 from ..core.members import Need
-from ..core.node import Node
-from ..core.operation import Operation
-from ..core.recipe import Reading, Recipe
 from ..core.seeds import stable_hash
-from ..core.stats import PartStats
-from ..core.transform import Transform
 from ..distributed.devices import is_accelerator
 from ..operators.epochs import with_epochs_cut, with_refill
 from ..operators.shuffle import Shuffle
 from ..sources.meter import PassCounter, SourceMeter
-from .fused import FusedStages
-from .worker_pool import FusedNode, WorkerPool
+from .workers.fused import FusedStages
+from .workers.pool import FusedNode, WorkerPool
 
 
-class _Surroundings(NamedTuple):
+class _Enclosing(NamedTuple):
     """What a part of a mix has from the recipe around it. It serves the needs of `later`."""
 
     numbers: Iterator[int]
     label: str = ""
     shuffle: Shuffle | None = None
-    later: tuple[Operation, ...] = ()
+    later: tuple[Stage, ...] = ()
     endless: bool = False
 
 
@@ -35,17 +34,15 @@ class Planner:
         self._pool, self._stats = pool, pool.stats
 
     def build(self, recipe: Recipe, epoch_samples: int | None) -> Node:
-        around = _Surroundings(itertools.count(), endless=bool(epoch_samples))
+        around = _Enclosing(itertools.count(), endless=bool(epoch_samples))
         return self._fold(recipe, around, epoch_samples)
 
-    def _fold(
-        self, recipe: Recipe, around: _Surroundings, epoch_samples: int | None = None
-    ) -> Node:
+    def _fold(self, recipe: Recipe, around: _Enclosing, epoch_samples: int | None = None) -> Node:
         node = self._origin(recipe, around)
         stages = functools.reduce(
             lambda before, stage: stage.joined_to(before, recipe),
             recipe.origin.with_own_stages(list(recipe.stages)),
-            list[Operation](),
+            list[Stage](),
         )
         if epoch_samples:
             stages = with_epochs_cut(stages, recipe, epoch_samples)
@@ -70,7 +67,7 @@ class Planner:
             fused.stages.append((stage, number, self._stats.add_stage(stage.name)))
         return node
 
-    def _origin(self, recipe: Recipe, around: _Surroundings) -> Node:
+    def _origin(self, recipe: Recipe, around: _Enclosing) -> Node:
         origin, stages = recipe.origin, recipe.stages + around.later
         shuffle = next(
             (each for each in recipe.stages if isinstance(each, Shuffle)), around.shuffle
@@ -79,9 +76,7 @@ class Planner:
         for label, branch in origin.labelled_branches(around.label):
             # A named part numbers its own stages, so that no other's coming or going moves a draw.
             numbers = itertools.count(stable_hash(label) >> 1) if origin.names else around.numbers
-            inside = _Surroundings(
-                numbers, label, shuffle, stages, around.endless and origin.refills
-            )
+            inside = _Enclosing(numbers, label, shuffle, stages, around.endless and origin.refills)
             self._stats.parts[label] = stats = PartStats()
             branches.append((self._fold(branch, inside), stats))
         buffer, open_parts = (shuffle.buffer, shuffle.open_shards) if shuffle else (0, 1)
@@ -91,7 +86,7 @@ class Planner:
         return PassCounter(node, self._stats.parts[around.label]) if around.label else node
 
 
-def _needs(stages: tuple[Operation, ...]) -> tuple[Need, ...]:
+def _needs(stages: tuple[Stage, ...]) -> tuple[Need, ...]:
     """What the stages look for among a tar's members, and not among the fields of other stages."""
     needs: list[Need] = []
     made: set[str] = set()

@@ -4,9 +4,9 @@ import logging
 import time
 from collections import deque
 
+from ..contracts.stats import Stats
 from ..core.errors import DataError, SampleError, ShardError, Skip, StreamShardsError
 from ..core.masking import printable
-from ..core.stats import Stats
 
 log = logging.getLogger("streamshards")
 MODES = {"raise": (), "skip": (SampleError,), "skip-shards": (SampleError, ShardError)}

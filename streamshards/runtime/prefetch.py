@@ -8,12 +8,12 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
+from ..contracts.item import Chunk
+from ..contracts.node import Node, StreamContext, opened
+from ..contracts.position import State
+from ..contracts.stats import Stats
 from ..core.concurrency import Background, CancelScope
-from ..core.item import Chunk
-from ..core.node import Node, StreamContext, opened
-from ..core.position import State
-from ..core.stats import Stats
-from .threads import keep_torch_to_this_thread
+from .workers.threads import keep_torch_to_this_thread
 
 _running: weakref.WeakSet["Prefetch"] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_running.clear)

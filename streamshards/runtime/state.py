@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..contracts.node import Node, StreamContext
+from ..contracts.position import FINISHED, Position, StoredPosition
+from ..core.digests import Identity
 from ..core.errors import StateError
-from ..core.node import Node, StreamContext
-from ..core.position import FINISHED, Position, StoredPosition
 from ..core.seeds import stable_hash
-from ..core.traits import Identity
-from .fit import Fitting, Gravity, Misfit
+from .state_comparison import Mismatch, Severity, StateComparison
 
 FORMAT = 1
 _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts", "deal", "check")
@@ -97,17 +97,19 @@ def _has_other_data(
     mine: Any, states: list[Any], recipe: Any, data: Mapping[str, Identity], moved: bool
 ) -> bool:
     """Raises unless the state fits, or the data changed between two epochs."""
-    misfits: dict[Misfit, None] = {}
+    mismatches: dict[Mismatch, None] = {}
     for state in (mine, *states):
         # Only a list of shards is the same on all ranks.
         found = {label: Identity(**each) for label, each in state.get("data", {}).items()}
         saved = {label: each for label, each in found.items() if state is mine or each.shards}
-        misfits |= dict.fromkeys(Fitting(saved, data, moved).misfits(state["recipe"], recipe))
+        mismatches |= dict.fromkeys(
+            StateComparison(saved, data, moved).mismatches(state["recipe"], recipe)
+        )
     begun = any(state["counts"][0] or state["deal"] for state in states)
     between = not begun and 0 < mine["epoch"] == min(state["epoch"] for state in states)
-    changes = [each.text for each in misfits if each.gravity is Gravity.DATA]
-    for gravity, text in misfits:
-        if gravity is Gravity.RECIPE:
+    changes = [each.text for each in mismatches if each.severity is Severity.DATA]
+    for severity, text in mismatches:
+        if severity is Severity.RECIPE:
             raise StateError(text)
     if changes and not between:
         raise StateError(
@@ -115,8 +117,8 @@ def _has_other_data(
             "state from between two epochs accepts it"
         )
     goes_on = any(state["position"] for state in states)  # as under `epoch_samples`
-    for gravity, text in misfits:
-        if gravity is Gravity.NOTE or (gravity is Gravity.DOUBT and goes_on and not changes):
+    for severity, text in mismatches:
+        if severity is Severity.NOTE or (severity is Severity.DOUBT and goes_on and not changes):
             warnings.warn(text, stacklevel=4)
     if changes and goes_on:
         warnings.warn(f"{changes[0]}. So a new pass over all the data begins", stacklevel=4)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..core.item import Item
+from ..contracts.item import Item
 from ..transforms.containers import is_tensordict
 
 UNMARKED = (

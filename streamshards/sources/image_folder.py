@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..contracts.source import Source
 from ..core.errors import BadData, ConfigError, describe, is_local_fault
 from ..core.limits import DEFAULT_LIMITS
 from ..core.members import IMAGE_FIELDS, TEXT_FIELDS, kind_of
-from ..core.source import Source
-from ..io.fingerprint import digest, file_stamp
+from ..io.content_digests import digest, file_stamp
 from ..io.listing import natural_order, walk
 
 

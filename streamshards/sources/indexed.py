@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from ..core.address import Address
-from ..core.item import Item
-from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout
-from ..core.position import FINISHED, State, StoredPosition
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import Chunks, Node, StreamContext, chunked, fixed_layout
+from ..contracts.position import FINISHED, State, StoredPosition
 from ..core.seeds import permuted, salt_again, stable_hash
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import Chunks, Node, StreamContext, fixed_layout, unknown_length
+from ..contracts.position import State, StoredPosition
+from ..contracts.recipe import Origin, Reading
+from ..core.digests import sample_marks
 from ..core.errors import ConfigError, StateError, bad_sample
-from ..core.item import Item
-from ..core.node import Chunks, Node, StreamContext, fixed_layout, unknown_length
-from ..core.position import State, StoredPosition
-from ..core.recipe import Origin, Reading
 from ..core.seeds import scramble, stable_hash
-from ..core.traits import sample_traits
 from .python_objects import announce, as_sample, pick_steps
 
 
@@ -73,7 +73,7 @@ class IteratedNode(Node):
         salt, step, trail = context.salt, 0, [0, 0]
         for step, (number, value) in enumerate(numbered, 1):
             context.scope.check()
-            trail = list(map(_extended, trail, sample_traits(value)))
+            trail = list(map(_extended, trail, sample_marks(value)))
             if step == done:
                 self._check_same(state.get("trail", trail), trail)
             elif step > done:

@@ -5,13 +5,12 @@ import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..contracts.item import Item
+from ..contracts.node import Node, StreamContext
+from ..contracts.recipe import Origin, Reading, Stage
+from ..contracts.transform import StageContext, Transform
+from ..core.digests import Identity, digest_of, sample_marks, settings_of, spread_over
 from ..core.errors import BadData
-from ..core.item import Item
-from ..core.node import Node, StreamContext
-from ..core.operation import Operation
-from ..core.recipe import Origin, Reading
-from ..core.traits import Identity, digest_of, sample_traits, settings_of, spread_over
-from ..core.transform import StageContext, Transform
 from .indexed import IndexedNode
 from .python_objects import announce, as_sample
 from .sampler import SampledNode
@@ -41,7 +40,7 @@ class MapStyle(Origin):
             return SampledNode(self, self.sampler)
         return IndexedNode(self, bool(reading.buffer), self.presplit)
 
-    def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
+    def with_own_stages(self, stages: list[Stage]) -> list[Stage]:
         return [FetchItem(self.dataset), *stages]
 
     def cache_identity(self) -> tuple[str, list[Any]]:
@@ -51,12 +50,12 @@ class MapStyle(Origin):
     def identity(self) -> Identity:
         """Of the samples if they are at hand, else of the lists that may be the dataset's index."""
         if type(self.dataset) in (list, tuple, range):
-            return Identity(*map(digest_of, zip(*map(sample_traits, spread_over(self.dataset)))))
+            return Identity(*map(digest_of, zip(*map(sample_marks, spread_over(self.dataset)))))
         size = len(self) if hasattr(self.dataset, "__len__") else None
         members = getattr(self.dataset, "__dict__", {}).values()
         lists = [each for each in members if type(each) in (list, tuple) and len(each) == size]
         return Identity(
-            likely=digest_of(sample_traits(x) for each in lists for x in spread_over(each))
+            likely=digest_of(sample_marks(x) for each in lists for x in spread_over(each))
         )
 
     def __len__(self) -> int:

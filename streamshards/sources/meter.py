@@ -2,9 +2,9 @@
 
 import time
 
-from ..core.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
-from ..core.position import State
-from ..core.stats import PartStats, StageStats
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, opened, unknown_length
+from ..contracts.position import State
+from ..contracts.stats import PartStats, StageStats
 
 
 class SourceMeter(Wrapper):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..contracts.node import unknown_length
 from ..core.concurrency import CancelScope
+from ..core.digests import digest_of
 from ..core.errors import BadData, broken_shard, describe, is_local_fault, local_fault
 from ..core.limits import Limits
 from ..core.masking import mask, without_credentials
-from ..core.node import unknown_length
-from ..core.traits import digest_of
 from ..core.urls import ShardUrl
 from ..io.opening import Transport
 from ..io.tables import batches_of, check_columns, open_table

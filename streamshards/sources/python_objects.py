@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..contracts.item import Item
 from ..core.errors import StateError
-from ..core.item import Item
 
 
 def announce(target: Any, seed: int, epoch: int) -> None:

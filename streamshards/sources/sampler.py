@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ..core.address import Address
+from ..contracts.address import Address
+from ..contracts.item import Item
+from ..contracts.node import Chunks, Node, StreamContext, chunked, fixed_layout, unknown_length
+from ..contracts.position import State, StoredPosition
 from ..core.errors import StateError
-from ..core.item import Item
-from ..core.node import Chunks, Node, StreamContext, chunked, fixed_layout, unknown_length
-from ..core.position import State, StoredPosition
 from ..core.seeds import salt_again, stable_hash
 from .indexed import Indexed
 from .python_objects import announce, pick_steps

@@ -12,11 +12,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from ..contracts.item import Item
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import BadData
-from ..core.item import Item
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import ARRAY_FIELDS, Need, fields_of, find_field, missing, spellings
-from ..core.transform import StageContext, Transform
 from ..io.text import refuse_lfs_pointer
 
 _NPY, _ZIP, _OLD_TORCH = b"\x93NUMPY", b"PK\x03\x04", b"\x80\x02\x8a\nl\xfc\x9cF"

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ..contracts.item import Item
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import BadData, describe, is_local_fault
-from ..core.item import Item
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import ARRAY_FIELDS, JSON_FIELDS, NUMBER_FIELDS, PLAIN_TEXT_FIELDS, kind_of
-from ..core.transform import StageContext, Transform
 from ..io.compression import gunzip
 from ..io.text import decode_text, parse_json
 from .arrays import DecodeArrays

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.item import Item
+from ..contracts.item import Item
+from ..contracts.transform import StageContext, Transform
 from ..core.members import Need, missing
-from ..core.transform import StageContext, Transform
 
 _ALWAYS_KEPT = ("__key__", "__url__", "__valid__")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..contracts.item import Chunk, Item
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import ConfigError, check_callable, check_int
 from ..core.global_generators import seed_globals
-from ..core.item import Chunk, Item
-from ..core.transform import StageContext, Transform
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from ..contracts.item import Item
+from ..contracts.recipe import Recipe
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import BadData, ConfigError, check_choice
-from ..core.item import Item
 from ..core.members import missing
-from ..core.recipe import Recipe
-from ..core.transform import StageContext, Transform
 from .containers import map_tensors
 from .fields import Rename, ToTuple
 from .image.decode import DecodeImage

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..contracts.item import Item
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import ConfigError, check_int
-from ..core.item import Item
-from ..core.transform import StageContext, Transform
 from .containers import map_tensors
 from .cuda_streams import copy_to
 

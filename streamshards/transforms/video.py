@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ..contracts.item import Item
+from ..contracts.transform import StageContext, Transform
 from ..core.errors import BadData, ConfigError, check_choice, check_int, import_extra
-from ..core.item import Item
 from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import VIDEO_FIELDS, Need, fields_of, find_field, missing, spellings
-from ..core.transform import StageContext, Transform
 from ..io.text import refuse_lfs_pointer
 from .image import geometry
 from .image.pillow import check_pixels

@@ -13,7 +13,7 @@ from helpers import PROGRAMS, free_port, make_shards, run, succeed
 
 import streamshards as ss
 from streamshards.distributed.step_sync import StepSync
-from streamshards.runtime import threads
+from streamshards.runtime.workers import threads
 
 
 def test_two_nodes_agree_after_a_restart(tmp_path):

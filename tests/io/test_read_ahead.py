@@ -7,8 +7,8 @@ from helpers import run, tar, wait_until
 
 import streamshards as ss
 from streamshards.core.concurrency import CancelScope
-from streamshards.io.http import connect_http
-from streamshards.io.read_ahead import PIECE, read_ahead
+from streamshards.io.remote.http import connect_http
+from streamshards.io.remote.read_ahead import PIECE, read_ahead
 from streamshards.io.streams import RemoteStream
 
 PAYLOADS = [random.Random(n).randbytes(1 << 20) for n in range(30)]

@@ -8,7 +8,8 @@ from helpers import BLUE, RED, ROOT, gzipped, make_shards, pair, piped, run, sav
 
 import streamshards as ss
 from streamshards.cli import main
-from streamshards.transforms.tables import open_files, row_files
+from streamshards.sidecars import rows as row_files
+from streamshards.transforms.tables import open_files
 
 
 def caption(spec, out, **options):

@@ -11,7 +11,7 @@ from helpers import encode, free_port, job_status, photo, rows_in, save, wait_un
 from huggingface_hub import snapshot_download
 
 import streamshards as ss
-from streamshards.jobs.caption.huggingface import DEFAULT_MODEL
+from streamshards.jobs.caption.local.huggingface import DEFAULT_MODEL
 
 
 @pytest.fixture(scope="module")

@@ -87,7 +87,7 @@ def test_a_moved_shard_is_read_once_more_and_then_known(tmp_path, out, monkeypat
     assert caption(copy, out).already_done == 1
     copy = save(tmp_path / "c/0.tar", long_shard("cat"))
     assert caption(copy, out).already_done == 1
-    monkeypatch.setattr("streamshards.io.fingerprint.LocalStream", None)
+    monkeypatch.setattr("streamshards.io.content_digests.LocalStream", None)
     assert caption(copy, out).already_done == 1
 
 

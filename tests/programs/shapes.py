@@ -11,7 +11,7 @@ import torch.distributed as dist
 from helpers import piped
 
 import streamshards as ss
-from streamshards.io.atomic import write_json
+from streamshards.io.output.atomic import write_json
 
 folder, steps = Path(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo")

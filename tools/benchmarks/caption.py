@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import streamshards as ss
-from streamshards.jobs.caption.huggingface import HuggingFaceCaptioner
+from streamshards.jobs.caption.local.huggingface import HuggingFaceCaptioner
 from streamshards.jobs.caption.prompts import PROMPT
 
 from .measuring import FOLDER, corpus, race, ratio

@@ -26,13 +26,13 @@ from .measuring import CORES, FOLDER, SAMPLES_A_SHARD, corpus, drain, reference_
 CLOCK = FOLDER.resolve() / "gil_clock.so"
 _SAMPLES_A_SECOND = 500
 _EPOCHS = {"small": 4, "web": 1}
-_IN_A_PASS = re.compile(r"\(streamshards/(core/concurrency|api/loader|runtime/threads)\.py")
+_IN_A_PASS = re.compile(r"\(streamshards/(core/concurrency|api/loader|runtime/workers/threads)\.py")
 _PARTS = {
-    "reading and shuffling": r"io/(?!text)|sources/|core/(seeds|node|position)",
+    "reading and shuffling": r"io/(?!text)|sources/|core/seeds|contracts/(node|position)",
     "images": r"transforms/image/",
     "text": r"transforms/text/|io/text",
     "batching": r"transforms/(stacking|blocks)|operators/batch",
-    "to and from children": r"runtime/(processes|mailbox)",
+    "to and from children": r"runtime/workers/(processes|mailbox)",
     "threads and queues": r"",
 }
 

@@ -14,7 +14,7 @@ from typing import Any
 import requests
 
 import streamshards as ss
-from streamshards.jobs.caption.chat_client import ChatClient
+from streamshards.jobs.caption.server.client import ChatClient
 
 from .measuring import FOLDER, corpus
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from ...core.errors import import_extra
-from ...io.locations import Location
+from ...io.output.locations import Location
 from ...io.text import mend_surrogates
 from .contents import as_json
 

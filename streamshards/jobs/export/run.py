@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...api.pipeline import Pipeline
+from ...core.digests import digest_of
 from ...core.errors import (
     BadData,
     ConfigError,
@@ -17,16 +18,15 @@ from ...core.errors import (
     import_extra,
 )
 from ...core.masking import mask
-from ...core.traits import digest_of
 from ...distributed.torchrun import ending_together
-from ...io.atomic import json_bytes
-from ...io.fingerprint import file_stamp
+from ...io.content_digests import file_stamp
 from ...io.listing import natural_order
-from ...io.locations import LocalLocation, location_of
+from ...io.output.atomic import json_bytes
+from ...io.output.locations import LocalLocation, location_of
 from ...operators.subset import Subset
 from ...runtime.epoch_run import Shard
+from ...sidecars.record import ShardRecord, name_fault
 from ...sources.tar.counts import SIZES_FILE
-from ...transforms.tables.shard_record import ShardRecord, name_fault
 from ..folder import Folder, stored_settings
 from ..job_input import JobInput, description_of
 from ..progress import Bar

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from ...core.errors import BadData
-from ...io.locations import Location
+from ...io.output.locations import Location
+from ...sidecars.record import RECORDS
 from ...sources.tar.names import split_name
-from ...transforms.tables.shard_record import RECORDS
 from .contents import Contents, as_json, safe_name
 
 FORMATS = ("tar", "parquet", "csv", "files", "imagefolder")

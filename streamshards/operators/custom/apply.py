@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...core.address import Address, Shared
-from ...core.errors import ConfigError, StateError, describe
-from ...core.item import Item, gone
-from ...core.node import (
+from ...contracts.address import Address, Shared
+from ...contracts.item import Item, gone
+from ...contracts.node import (
     Chunks,
     Node,
     StreamContext,
@@ -22,17 +21,18 @@ from ...core.node import (
     inner_state,
     opened,
 )
-from ...core.operation import Operation
-from ...core.operator import Operator
-from ...core.position import State
+from ...contracts.operator import Operator
+from ...contracts.position import State
+from ...contracts.recipe import Stage
+from ...contracts.stats import Stats
+from ...core.errors import ConfigError, StateError, describe
 from ...core.seeds import salt_again, stable_hash
-from ...core.stats import Stats
 from .replay import OperatorPass, Packed
 from .runner import FLUSH, LISTED, MADE, Runner, Snapshot, copied
 
 
 @dataclass(frozen=True, repr=False)
-class Apply(Operation):
+class Apply(Stage):
     name = "apply"
     holds_items = regroups = True
     operator: Operator

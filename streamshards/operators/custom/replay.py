@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...core.address import Address, pack_addresses, unpack_addresses
+from ...contracts.address import Address, pack_addresses, unpack_addresses
+from ...contracts.item import Item
+from ...contracts.node import Node, StreamContext, fetch_whole, inner_state
+from ...contracts.position import Position, State, StoredPosition
 from ...core.errors import ShardError, StateError
-from ...core.item import Item
-from ...core.node import Node, StreamContext, fetch_whole, inner_state
-from ...core.position import Position, State, StoredPosition
-from .runner import Runner, Snapshot, Ticket
+from .runner import PushedItem, Runner, Snapshot
 
 _LEAST_GAP, _LARGE_STATE = 8, 4096
 _DEALT_AT_ONCE = 1024
@@ -46,12 +46,12 @@ class Packed(NamedTuple):
 
 @dataclass
 class _Base:
-    """A snapshot, and the tickets of the items that the operator has had since."""
+    """A snapshot, and the items that were pushed to the operator since."""
 
     saved: Packed
     epoch: int
     upstream: Position
-    tickets: list[Ticket]
+    pushes: list[PushedItem]
 
     @functools.cached_property
     def upstream_state(self) -> State:
@@ -64,7 +64,7 @@ class _Since(NamedTuple):
     steps: int
     trail: int
     upstream: Position | None  # None unless elastic
-    tickets: int
+    pushes: int
     outputs: int
     dealt: int
 
@@ -76,9 +76,7 @@ class _Since(NamedTuple):
         saved = base.saved._replace(steps=self.steps, trail=self.trail)
         if self.upstream is None:
             return saved.dump(base.epoch, base.upstream_state)
-        held = [
-            each.address for each in base.tickets[: self.tickets] if each.left_at > self.outputs
-        ]
+        held = [each.address for each in base.pushes[: self.pushes] if each.left_at > self.outputs]
         saved = saved._replace(waiting=(*held, *saved.dealt[self.dealt :]))
         return saved.dump(base.epoch, base.upstream_state, self.upstream.dump())
 
@@ -188,12 +186,12 @@ class OperatorPass:
     def _rebase(self, snapshot: Snapshot) -> None:
         self._dealt, self._dealt_done = self._dealt[self._dealt_done :], 0
         saved = Packed(snapshot, self._inputs, self._dealt, self._tuning)
-        self._base = _Base(saved, self._epoch, self._latest, self._runner.tickets)
+        self._base = _Base(saved, self._epoch, self._latest, self._runner.pushes)
         self._steps_done = 0
 
     def _position(self) -> Position:
         runner, upstream = self._runner, self._latest if self._elastic else None
-        counts = len(runner.tickets), runner.outputs, self._dealt_done
+        counts = len(runner.pushes), runner.outputs, self._dealt_done
         return _Since(self._base, self._steps_done, runner.trail, upstream, *counts)
 
     def _diverged(self) -> StateError:

@@ -17,7 +17,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...core.address import Address, Shared
+from ...contracts.address import Address, Shared
+from ...contracts.item import Item
+from ...contracts.operator import Operator
+from ...contracts.stats import StageStats
 from ...core.errors import (
     BrokenPromiseError,
     ConfigError,
@@ -26,10 +29,7 @@ from ...core.errors import (
     StreamShardsError,
     describe,
 )
-from ...core.item import Item
-from ...core.operator import Operator
 from ...core.seeds import salt_again, scramble
-from ...core.stats import StageStats
 from .outline import filled, outline_of
 
 PUSHED, LISTED, MADE = range(3)
@@ -41,7 +41,7 @@ class Leftover(list[Any]):
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class PushedItem:
     """What is known of a pushed item, without its value. `count` is 0 once it is counted."""
 
     url: str
@@ -74,11 +74,11 @@ class Runner:
         self._operator, self._elastic, self._stats = copy.deepcopy(operator), elastic, stats
         self._original, self.name = operator, name
         # Values are kept until the next snapshot, so that no other object can take their ids.
-        self._pushed: dict[int, tuple[Any, list[Ticket]]] = {}
+        self._pushed: dict[int, tuple[Any, list[PushedItem]]] = {}
         self._call: Shared | None = None
         self._salt, self._made = salt, 0
         self._spare = 0  # samples that are used up, for which the next new value stands
-        self.tickets: list[Ticket] = []  # held at the last snapshot, or pushed since
+        self.pushes: list[PushedItem] = []  # held at the last snapshot, or pushed since
         self._claimed = 0  # how many of them new values stand for already
         self.outputs = 0
         self.trail = 0  # a digest of what went in and out since the last snapshot
@@ -94,23 +94,23 @@ class Runner:
 
     def snapshot(self) -> tuple[Snapshot, int]:
         """Also forgets the items that are no longer held, and gives the number of dropped ones."""
-        held: dict[Ticket, int] = {}
+        held: dict[PushedItem, int] = {}
         values: list[Any] = []
 
         def number_of(value: Any) -> int | None:
             if id(value) not in self._pushed:
                 return None
             # Equal small numbers and strings may be one object, that was pushed several times.
-            tickets = self._pushed[id(value)][1]
-            waiting = (each for each in tickets if each not in held and not each.times_left)
-            ticket = next(waiting, tickets[-1])
-            if ticket not in held:
-                held[ticket] = len(held)
+            pushes = self._pushed[id(value)][1]
+            waiting = (each for each in pushes if each not in held and not each.times_left)
+            push = next(waiting, pushes[-1])
+            if push not in held:
+                held[push] = len(held)
                 values.append(value)
-            return held[ticket]
+            return held[push]
 
         outline, size = outline_of(self._state(), number_of, self.name)
-        gone = sum(ticket.count for ticket in self.tickets if ticket not in held)
+        gone = sum(push.count for push in self.pushes if push not in held)
         gone, self._spare = gone + self._spare, 0
         if not self._elastic and (self._made or not self.outputs):
             gone, self._spare = 0, gone
@@ -125,8 +125,8 @@ class Runner:
         if digest_of(item.key for item in items) != saved.keys:
             raise StateError(f"the data changed: {self.name} held other samples than it gets back")
         values = [copied(item.value) for item in items]
-        tickets = [
-            Ticket(
+        pushes = [
+            PushedItem(
                 item.url,
                 item.key,
                 item.salt,
@@ -139,16 +139,16 @@ class Runner:
             for item, (address, times, count) in zip(items, saved.held)
         ]
         self._salt, self._made, self._spare = saved.salt, saved.made, saved.spare
-        self._start_from(saved, tickets, values)
+        self._start_from(saved, pushes, values)
         self._operator.load_state_dict(filled(saved.outline, values))
 
     def uncounted(self) -> int:
         """The samples that no output stands for."""
-        return self._spare + sum(ticket.count for ticket in self.tickets)
+        return self._spare + sum(push.count for push in self.pushes)
 
     def end_shard(self) -> None:
-        for ticket in self.tickets:
-            ticket.shard_ended = True
+        for push in self.pushes:
+            push.shard_ended = True
 
     def _state(self) -> Any:
         state = self._operator.state_dict()
@@ -160,17 +160,17 @@ class Runner:
             name: each for name, each in state.items() if each is not made_with.get(name, state)
         }
 
-    def _start_from(self, saved: Snapshot, tickets: list[Ticket], values: list[Any]) -> None:
-        self.tickets, self.trail, self._call, self._pushed = tickets, 0, Shared((None, saved)), {}
+    def _start_from(self, saved: Snapshot, pushes: list[PushedItem], values: list[Any]) -> None:
+        self.pushes, self.trail, self._call, self._pushed = pushes, 0, Shared((None, saved)), {}
         self._claimed = 0
-        for ticket, value in zip(tickets, values):
-            self._pushed.setdefault(id(value), (value, []))[1].append(ticket)
+        for push, value in zip(pushes, values):
+            self._pushed.setdefault(id(value), (value, []))[1].append(push)
 
     def _note(self, item: Item) -> None:
-        self.tickets.append(
-            ticket := Ticket(item.url, item.key, item.salt, item.address, item.count, item.rows)
+        self.pushes.append(
+            push := PushedItem(item.url, item.key, item.salt, item.address, item.count, item.rows)
         )
-        self._pushed.setdefault(id(item.value), (item.value, []))[1].append(ticket)
+        self._pushed.setdefault(id(item.value), (item.value, []))[1].append(push)
 
     def _outputs(
         self, call: Callable[[], Iterable[Any]], cause: Address, last: Item
@@ -202,31 +202,31 @@ class Runner:
         members = value if is_list else [value]
         if not all(id(each) in self._pushed for each in members):
             return self._new_value(value, number, last)
-        tickets = list(map(self._let_go, members))
-        first, times = tickets[0], tickets[0].times_left - 1
-        inner = tuple([each.address for each in tickets]) if is_list else first.address
+        pushes = list(map(self._let_go, members))
+        first, times = pushes[0], pushes[0].times_left - 1
+        inner = tuple([each.address for each in pushes]) if is_list else first.address
         address = LISTED if is_list else PUSHED, inner, times
         item = Item(
             copied(value), first.url, first.key, salt_again(first.salt, times), None, address
         )
-        item.count = _claim(tickets)
+        item.count = _claim(pushes)
         item.rows = None if is_list or times else first.rows
-        self.trail = digest_of((each.key for each in tickets), self.trail + 1)
+        self.trail = digest_of((each.key for each in pushes), self.trail + 1)
         return item
 
-    def _let_go(self, value: Any) -> Ticket:
-        tickets = self._pushed[id(value)][1]
-        ticket = next((each for each in tickets if not each.times_left), tickets[-1])
-        if ticket.times_left and self._elastic:
-            raise self._broken(f"the item with key {ticket.key!r} leaves a second time")
-        if ticket.shard_ended:
+    def _let_go(self, value: Any) -> PushedItem:
+        pushes = self._pushed[id(value)][1]
+        push = next((each for each in pushes if not each.times_left), pushes[-1])
+        if push.times_left and self._elastic:
+            raise self._broken(f"the item with key {push.key!r} leaves a second time")
+        if push.shard_ended:
             raise ConfigError(
-                f"{self.name} yields key {ticket.key!r} after its shard has ended; under "
+                f"{self.name} yields key {push.key!r} after its shard has ended; under "
                 "by_shard(), flush() must leave the operator empty"
             )
-        ticket.times_left += 1
-        ticket.left_at = min(ticket.left_at, self.outputs)
-        return ticket
+        push.times_left += 1
+        push.left_at = min(push.left_at, self.outputs)
+        return push
 
     def _new_value(self, value: Any, number: int, last: Item) -> Item:
         if self._elastic:
@@ -240,8 +240,8 @@ class Runner:
         self._made += 1
         salt = scramble(self._salt, self._made)
         item = Item(copied(value), url, key, salt, None, (MADE, self._call, number))
-        item.count = self._spare + _claim(self.tickets[self._claimed :])
-        self._spare, self._claimed = 0, len(self.tickets)
+        item.count = self._spare + _claim(self.pushes[self._claimed :])
+        self._spare, self._claimed = 0, len(self.pushes)
         self.trail = digest_of([key], self.trail + 1)
         return item
 
@@ -249,10 +249,10 @@ class Runner:
         return BrokenPromiseError(f"{self.name} is applied with elastic=True, but {how}")
 
 
-def _claim(tickets: list[Ticket]) -> int:
+def _claim(pushes: list[PushedItem]) -> int:
     total = 0
-    for ticket in tickets:
-        total, ticket.count = total + ticket.count, 0
+    for push in pushes:
+        total, push.count = total + push.count, 0
     return total
 
 

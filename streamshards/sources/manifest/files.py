@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...contracts.item import Item
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData
-from ...core.item import Item
 from ...core.limits import Limits
-from ...core.transform import StageContext, Transform
 
 
 class _Row(UserDict[str, Any]):

@@ -7,16 +7,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.address import Address
+from ...contracts.address import Address
+from ...contracts.item import Item
+from ...contracts.node import Chunks, Node, StreamContext
+from ...contracts.position import State
+from ...contracts.recipe import Origin, Reading, Stage
 from ...core.errors import BadData, ConfigError, StateError, bad_sample
-from ...core.item import Item
 from ...core.limits import Limits
 from ...core.masking import mask
 from ...core.members import find_field
-from ...core.node import Chunks, Node, StreamContext
-from ...core.operation import Operation
-from ...core.position import State
-from ...core.recipe import Origin, Reading
 from ...core.seeds import repeats_among, stable_hash
 from ...io.listing import Spec, expand, natural_order
 from ..indexed import IndexedNode
@@ -71,7 +70,7 @@ class Manifest(Origin):
     def node(self, reading: Reading) -> Node:
         return _ManifestNode(self, bool(reading.buffer))
 
-    def with_own_stages(self, stages: list[Operation]) -> list[Operation]:
+    def with_own_stages(self, stages: list[Stage]) -> list[Stage]:
         if not self.files:
             return stages
         first = list(itertools.takewhile(lambda each: each.name in ("filter", "shuffle"), stages))

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...io.compression import decompress
-from ...io.connection import BLOCK
+from ...io.remote.connection import BLOCK
 from ...io.scratch import discard, scratch_faults, scratch_file
 from ...io.streams import LocalStream
 from ...io.text import (

@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...contracts.node import unknown_length
+from ...contracts.source import Source
 from ...core.errors import (
     ConfigError,
     broken_shard,
@@ -16,9 +18,7 @@ from ...core.errors import (
     local_fault,
 )
 from ...core.masking import mask, without_credentials
-from ...core.node import unknown_length
 from ...core.seeds import stable_hash
-from ...core.source import Source
 from ...core.urls import ShardUrl, stem
 from .seeking import Entries, Entry, PartRequest, SeekingSource, check_count
 

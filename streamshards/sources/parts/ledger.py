@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ...core.position import State
+from ...contracts.position import State
 from .seeking import Cursor, mark_of
 from .split import ShardSlice
 

@@ -4,8 +4,8 @@ import functools
 import os
 from collections.abc import Sequence
 
-from ...core.identity import url_identity
-from ...core.traits import Identity, digest_of
+from ...core.digests import Identity, digest_of
+from ...core.url_identity import url_identity
 from ...core.urls import local_path, scheme_of, stem
 
 

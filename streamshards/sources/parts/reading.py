@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...core.address import Address
+from ...contracts.address import Address
+from ...contracts.item import Item, boundary
+from ...contracts.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
+from ...contracts.position import FINISHED, State
+from ...contracts.recipe import Origin, Reading
+from ...core.digests import Identity, digest_of
 from ...core.errors import StateError
-from ...core.item import Item, boundary
-from ...core.node import Chunks, Node, StreamContext, difference, fetch_by_group, in_chunks
-from ...core.position import FINISHED, State
-from ...core.recipe import Origin, Reading
 from ...core.seeds import permuted, salt_again, stable_hash
-from ...core.traits import Identity, digest_of
 from ...core.urls import local_path
 from .ledger import fresh_state
 from .listing_identity import identity_of

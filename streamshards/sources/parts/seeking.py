@@ -8,13 +8,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from ...contracts.source import Source
 from ...core.concurrency import CancelScope
 from ...core.errors import BadData, MalformedData, ShardError, StateError
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.masking import mask
 from ...core.members import Need
 from ...core.seeds import repeats_among
-from ...core.source import Source
 from ...core.urls import ShardUrl
 
 # A place from which reading can start: a byte offset, the number of the sample found there, and

@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from ...contracts.item import Item
+from ...contracts.position import Position
 from ...core.errors import ShardError, bad_sample, broken_shard, describe
-from ...core.item import Item
-from ...core.position import Position
 from ...core.seeds import uniforms
 from .ledger import (
     BROKE,

@@ -10,8 +10,8 @@ from ...core.errors import BadData, ConfigError, check_int, describe
 from ...core.limits import DEFAULT_LIMITS
 from ...core.masking import mask
 from ...core.urls import local_path, name_parts
-from ...io.connection import BLOCK
 from ...io.opening import Transport
+from ...io.remote.connection import BLOCK
 from ...io.text import parse_json
 
 CountsSpec: TypeAlias = int | Sequence[int] | Mapping[str, int] | str | os.PathLike[str] | None

@@ -11,9 +11,9 @@ import numpy as np
 
 from ...core.concurrency import CancelScope
 from ...core.errors import BadData, ConfigError
-from ...core.identity import url_identity
 from ...core.limits import Limits
 from ...core.masking import mask
+from ...core.url_identity import url_identity
 from ...core.urls import local_path
 from ...io.opening import Transport
 from ...io.seekable import SeekableFile, is_seekable

@@ -16,7 +16,7 @@ from zlib import adler32
 from ...core.errors import BadData, MalformedData
 from ...core.limits import Limits
 from ...io.compression import decompress
-from ...io.connection import BLOCK
+from ...io.remote.connection import BLOCK
 from ...io.streams import LocalStream, Stream
 from ...io.text import refuse_lfs_pointer
 from .headers import Link, is_header, link_of, number, pax_records, pax_size

@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from ...contracts.node import unknown_length
 from ...core.errors import (
     BadData,
     ConfigError,
@@ -20,10 +21,9 @@ from ...core.errors import (
 from ...core.limits import Limits
 from ...core.masking import mask, printable, without_credentials
 from ...core.members import Need, image_fields
-from ...core.node import unknown_length
 from ...core.urls import ShardUrl, local_path
 from ...io.opening import Transport
-from ...io.shard_cache import CachingStream
+from ...io.remote.shard_cache import CachingStream
 from ...io.streams import LocalStream, Stream
 from ..parts.seeking import Entries, PartRequest, SeekingSource, check_count
 from .counts import Counts

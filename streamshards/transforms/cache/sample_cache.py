@@ -10,19 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...contracts.item import Chunk, Item
+from ...contracts.recipe import Recipe, Stage
+from ...contracts.transform import StageContext, Transform
+from ...core.digests import digest_of, settings_of
 from ...core.errors import ConfigError, check_int, import_extra
-from ...core.item import Chunk, Item
-from ...core.operation import Operation
-from ...core.recipe import Recipe
-from ...core.traits import digest_of, settings_of
-from ...core.transform import StageContext, Transform
 from ...sources.map_style import Request
 from . import codec
 from .store import Store
 
 
 @dataclass(frozen=True, repr=False)
-class Cache(Operation):
+class Cache(Stage):
     name = "cache"
     per_sample = True
     path: str
@@ -46,7 +45,7 @@ class Cache(Operation):
             if stage.target:
                 raise ConfigError(f"put cache() before {stage.name}(), which uses a device")
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         # It stands in for the transforms since the last stage that has a node of its own.
         ends = [n for n, stage in enumerate(before, 1) if not isinstance(stage, Transform)]
         kept = before[: max(ends, default=0)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...core.errors import ConfigError, import_extra
-from ...io.atomic import write_json
+from ...io.output.atomic import write_json
 
 T = TypeVar("T")
 FORMAT = 1

@@ -9,15 +9,14 @@ from typing import Any, TypeAlias
 import torch
 from PIL import Image, ImageColor
 
+from ...contracts.item import Chunk, Item
+from ...contracts.recipe import Recipe, Stage
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_callable, check_choice
 from ...core.global_generators import seed_globals
-from ...core.item import Chunk, Item
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import IMAGE_FIELDS, Need, spellings
-from ...core.operation import Operation
-from ...core.recipe import Recipe
-from ...core.transform import StageContext, Transform
-from ..blocks import rows_of, tensor_of
+from ..batching.blocks import rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
 from .budget import room_for
 from .finding import image_field
@@ -96,7 +95,7 @@ class DecodeImage(Transform):
     def runs_user_code(self) -> bool:
         return self.transform is not None
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         """An earlier stage that decodes the same member to another field leaves it for this one."""
         before = [
             dataclasses.replace(stage, keeps_bytes=True)

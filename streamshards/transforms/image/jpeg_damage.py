@@ -6,8 +6,8 @@ import re
 
 import simplejpeg
 
+from ...contracts.item import Item
 from ...core.errors import BadData
-from ...core.item import Item
 from ...core.masking import mask, printable
 
 log = logging.getLogger("streamshards.pictures")

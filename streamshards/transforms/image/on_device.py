@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ...contracts.transform import StageContext
 from ...core.errors import BadData, ConfigError, describe, import_extra
-from ...core.transform import StageContext
 from ..to_device import move
 from . import jpeg, resize
 from .decode import DecodeImage

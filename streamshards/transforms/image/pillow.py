@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from ...contracts.item import Item
 from ...core.errors import BadData
-from ...core.item import Item
 from ...core.limits import Limits
 from . import jpeg_damage
 from .formats import has_too_much_metadata, opener_of, without_metadata

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import BadData, ConfigError, describe
-from ...core.identity import url_identity
 from ...core.masking import mask
 from ...core.members import find_field
+from ...core.url_identity import url_identity
 from ...core.urls import as_path, is_table_name, local_path
 from ...io.opening import Transport
-from ...io.read_ahead import PIECE
+from ...io.remote.read_ahead import PIECE
 from ...io.seekable import SeekableFile
 from ...io.sorted_pairs import (
     PAIR,

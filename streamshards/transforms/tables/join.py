@@ -10,14 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ...contracts.item import Item
+from ...contracts.recipe import Recipe, Stage, before_decoding
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_choice
-from ...core.item import Item
-from ...core.operation import Operation, before_decoding
-from ...core.recipe import Recipe
-from ...core.transform import StageContext, Transform
-from ...io.locations import LocalLocation, StoreError, location_of
-from .row_files import EVERYTHING, Selection
+from ...io.output.locations import LocalLocation, StoreError, location_of
+from ...sidecars.rows import EVERYTHING, Selection
 from .side_files import NoSideFile, SideFiles
+
+_MUTABLE = (list, dict, np.ndarray)
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +31,7 @@ class Join(Transform):
     files: SideFiles = dataclasses.field(repr=False)
     on: str | None = None
     columns: tuple[str, ...] | None = None
+    arrays: bool = False
     prefix: str = ""
     missing: str = "error"
     _matched: set[str] = dataclasses.field(default_factory=set, repr=False, compare=False)
@@ -44,7 +48,7 @@ class Join(Transform):
     def makes(self) -> None:
         return None
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return before_decoding(before, self, "__key__") if self.drops else [*before, self]
 
     def files_read(self, item: Item) -> list[str]:
@@ -75,7 +79,7 @@ class Join(Transform):
             if not name.startswith("__"):
                 if (field := self.prefix + name) in value:
                     self.files.warn(f"join({self.folder!r}) overwrites {field!r}; see prefix=")
-                value[field] = copy.deepcopy(content) if type(content) in (list, dict) else content
+                value[field] = copy.deepcopy(content) if type(content) in _MUTABLE else content
         return value
 
     def would_drop(self, item: Item) -> bool:

@@ -8,9 +8,9 @@ from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.masking import printable
 from ...core.urls import local_path
-from ...io.fingerprint import digest
-from ...io.locations import LocalLocation, Location, StoreError
-from .shard_record import RECORDS, ShardRecord, record_path
+from ...io.content_digests import digest
+from ...io.output.locations import LocalLocation, Location, StoreError
+from ...sidecars.record import RECORDS, ShardRecord, record_path
 
 log = logging.getLogger("streamshards")
 _READ_AHEAD, _READ_AHEAD_REMOTE = 1000, 8  # records; the rest are met with their shards

@@ -10,12 +10,12 @@ from typing import Any
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.urls import is_shard_name, local_path, name_parts
-from ...io.fingerprint import digest, file_stamp
-from ...io.locations import FileState, LocalLocation, Location
+from ...io.content_digests import digest, file_stamp
+from ...io.output.locations import FileState, LocalLocation, Location
+from ...sidecars.record import PARTS
+from ...sidecars.rows import EVERYTHING, SIDE_FORMATS, Selection, load_rows
 from .open_files import OpenFiles
 from .provenance import Provenance
-from .row_files import EVERYTHING, SIDE_FORMATS, Selection, load_rows
-from .shard_record import PARTS
 
 
 class NoSideFile(BadData):

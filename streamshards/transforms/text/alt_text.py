@@ -5,8 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ...contracts.item import Item
+from ...contracts.recipe import Recipe, Stage
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, check_choice
-from ...core.item import Item
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import (
     GZIPPED_TEXT,
@@ -18,9 +20,6 @@ from ...core.members import (
     missing,
     spellings,
 )
-from ...core.operation import Operation
-from ...core.recipe import Recipe
-from ...core.transform import StageContext, Transform
 from ...io.compression import gunzip
 from ...io.text import decode_text, mend_surrogates, parse_json, refuse_lfs_pointer
 
@@ -51,7 +50,7 @@ class AltText(Transform):
         )
         return (Need(fields if is_member else (*fields, "json")),)
 
-    def joined_to(self, before: list[Operation], recipe: Recipe) -> list[Operation]:
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         follows_join = any(stage.name == "join" for stage in before)
         return Transform.joined_to(
             dataclasses.replace(self, follows_join=follows_join), before, recipe

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...contracts.item import Item
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_names, check_positive
-from ...core.item import Item
 from ...core.limits import Limits
 from ...core.seeds import uniform
-from ...core.transform import StageContext, Transform
 from ...io.text import mend_surrogates
 from ..records import Values
 from .alt_text import as_text

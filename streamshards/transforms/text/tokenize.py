@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...contracts.item import Chunk
+from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_choice, check_int, check_names
-from ...core.item import Chunk
 from ...core.members import Need, missing
-from ...core.transform import StageContext, Transform
 from ...io.text import mend_surrogates
-from ..blocks import rows_of
+from ..batching.blocks import rows_of
 from .alt_text import as_text
 from .tokenizers import Encoder
 

@@ -1,0 +1,1 @@
+"""What sources, stages and operators implement, and what travels between them."""

@@ -1,0 +1,141 @@
+"""The contract of a transform: frozen settings, and a function of one item."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from ..core.errors import (
+    BadData,
+    ConfigError,
+    DataError,
+    bad_sample,
+    describe,
+    is_local_fault,
+    local_fault,
+)
+from ..core.global_generators import seed_globals
+from ..core.seeds import stable_hash
+from ..core.urls import stem
+from .item import Chunk, Item
+from .recipe import Recipe, Stage
+
+_stem = lru_cache(256)(stem)
+
+
+class StageContext(NamedTuple):
+    """Where in a running pipeline a stage stands."""
+
+    number: int
+    batched: bool
+    devices: Mapping[str, torch.device]
+    seed_globals: bool
+    wants_rows: bool = False  # nothing but the default collate will look at its tensors
+
+    def seed(self, item: Item) -> int:
+        # The stem and not the URL, so that a mirror or a pipe of the same shard gives the same.
+        return stable_hash(item.salt, _stem(item.url), item.key, self.number)
+
+
+@dataclass(frozen=True, repr=False)
+class Transform(Stage):
+    """Works on each item alone, so that chunks can run in any thread or process."""
+
+    per_sample = True
+    # It may be given rows (see `blocks`) in the fields that it does not read, and may make some.
+    handles_rows: ClassVar[bool] = False
+
+    def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
+        makes = [
+            each
+            for each in self.makes() or ()
+            if not any(each in need.fields for need in self.needs())
+        ]
+        again = any(stage.name == self.name and stage.makes() == self.makes() for stage in before)
+        return [*before, *([_OverwriteCheck(self.name, makes[0])] if makes and again else []), self]
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        """The new value, or None to drop it. A dict may be changed in place."""
+        raise NotImplementedError
+
+    def run(self, items: Chunk, context: StageContext) -> None:
+        """`items` all have values."""
+        self.run_each(items, context)
+
+    def run_each(self, items: Chunk, context: StageContext) -> None:
+        seeding = context.seed_globals and self.runs_user_code
+        for item in items:
+            if seeding:
+                seed_globals(context.seed(item))
+            try:
+                item.value = self.apply(item.value, item, context)
+            except Exception as error:
+                self.blame(item, error, context)
+
+    def blame(self, item: Item, error: Exception, context: StageContext) -> None:
+        reason = f"line {item.line}: {describe(error)}" if item.line else describe(error)
+        several = context.batched or (item.count > 1 and isinstance(item.value, list))
+        if is_local_fault(error) or isinstance(error, torch.OutOfMemoryError):
+            failure = local_fault(item.url, item.key, self.name, reason)
+        elif several or isinstance(error, ConfigError):
+            remedy = "No single sample is at fault, so on_error does not skip this."
+            if several:
+                remedy = f"The key is the first of the batch. {remedy}"
+            failure = DataError(item.url, item.key, self.name, reason, remedy)
+        else:
+            failure = bad_sample(item.url, item.key, self.name, reason)
+        item.fail(failure, None if isinstance(error, BadData) else error)
+
+    def would_drop(self, item: Item) -> bool:
+        """Whether it leaves out this bad sample in any case, so that its fault does not matter."""
+        return False
+
+    @property
+    def drops(self) -> bool:
+        return False
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    @property
+    def items_at_once(self) -> int:
+        """How many items are worth gathering for one call of `run`."""
+        return 1
+
+    def files_read(self, item: Item) -> list[str]:
+        """The files on which its result depends, beside the sample itself."""
+        return []
+
+    def settings(self) -> str:
+        """Differs if the results may differ, but for the bodies of users' functions."""
+        return repr(self)
+
+
+@dataclass(frozen=True, repr=False)
+class _OverwriteCheck(Transform):
+    """Stands before the second of two stages that make the same field."""
+
+    name = "check"
+    handles_rows = True
+    stage: str
+    field: str
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        if isinstance(value, dict) and self.field in value:
+            warnings.warn(
+                f"a second {self.stage}() overwrites {self.field!r}; to keep both results, give "
+                f"one out=, or put rename(first={self.field!r}) between the two",
+                stacklevel=1,
+            )
+        return value
+
+    def settings(self) -> str:
+        return ""

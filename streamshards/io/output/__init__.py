@@ -1,0 +1,1 @@
+"""Files that appear whole, on a disk or in a store."""

@@ -1,0 +1,1 @@
+"""Bytes from servers, stores and commands."""

@@ -1,0 +1,1 @@
+"""Turns one large table into a side file for each shard."""

@@ -1,0 +1,144 @@
+"""`ss.caption`: checks the model's arguments, and hands the job to `ss.annotate`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...api.pipeline import Pipeline
+from ...api.starters import Spec
+from ...core.errors import ConfigError, check_int, check_names
+from ...io.output.locations import location_of
+from ...transforms.text.alt_text import AltText
+from ..annotate import annotate
+from ..bounded_image import with_image
+from ..folder import stored_settings
+from ..inputs import INPUT_OPTIONS, pipeline_of
+from ..summary import JobError, Summary
+from .checks import CHECKS
+from .missing_alt import WITHOUT_ALT
+from .options import Wishes, recipe_for
+
+CONCURRENCY = 64
+
+
+@dataclass
+class CaptionSummary(Summary):
+    """`flags` counts the captions of this run that failed each check."""
+
+    captions: int = 0
+    without_alt_text: int = 0
+    flags: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class CaptionError(JobError):
+    """Some shards were broken. All others are done, as `summary` tells."""
+
+    summary: CaptionSummary
+
+
+def caption(
+    spec: Spec | Pipeline,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    model: Any = None,
+    server: str | Sequence[str] | None = None,
+    concurrency: int | None = None,
+    field: str | None = None,
+    ask: Mapping[str, str] | None = None,
+    alt_field: str | None = None,
+    max_pixels: int | None = None,
+    retry_flagged: int = 0,
+    limit: int | None = None,
+    format: str = "json",
+    batch_size: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    engine: str = "local",
+    actors: int | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> CaptionSummary:
+    """Writes `{key: {field: caption}}` for each shard into `out`, passing over finished ones.
+
+    `spec` names shards, manifests or a folder of images, or is a pipeline. `model` is a name or a
+    folder of transformers, the name of the model of a `server`, or a `Captioner`. The other
+    options are the command's flags: see docs/captioning.md.
+
+    Run again after a kill, a local model gives the bytes of an unbroken run. Bad samples are
+    skipped and recorded. Broken shards are left undone, and raise CaptionError once the rest is
+    finished. So does a job that skips every sample.
+    """
+    if server is None and concurrency is not None:
+        raise ConfigError("concurrency belongs to a server; a local model has a batch_size")
+    if server is not None and batch_size is not None:
+        raise ConfigError("a server makes its own batches; set concurrency in place of batch_size")
+    reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
+    wishes = Wishes(
+        model=model,
+        server=server,
+        field=None if field is None else check_names("field", [field])[0],
+        ask=ask,
+        max_pixels=None if max_pixels is None else check_int("max_pixels", max_pixels, 0),
+        retries=check_int("retry_flagged", retry_flagged, 0),
+        alt_field=alt_field,
+        seed=seed,
+        format=format,
+        options=options,
+    )
+    wishes.check()
+    pipeline = pipeline_of(spec, reading)
+    stored = None if out is None or limit is not None else stored_settings(location_of(out))
+    recipe = recipe_for(wishes, pipeline, stored, overwrite)
+    fn, size = recipe.fn, 8 if batch_size is None else check_int("batch_size", batch_size)
+    if server is not None:
+        size, concurrency = 1, CONCURRENCY if concurrency is None else concurrency
+    samples = with_image(pipeline, recipe.max_pixels, as_jpeg=server is not None)
+    # A pipeline's own `text` stands, however it was made.
+    if alt_field is not None or not isinstance(spec, Pipeline):
+        samples = samples.alt_text(field=alt_field, missing="empty")
+    else:
+        samples = samples._then(OwnTextFirst(missing="empty", limits=pipeline._recipe.limits))
+    try:
+        summary = annotate(
+            samples.batch(size, collate=fn.collate),
+            fn,
+            out,
+            format=format,
+            settings=recipe.settings,
+            concurrency=1 if concurrency is None else concurrency,
+            seed=seed,
+            overwrite=overwrite,
+            redo=fn.columns.wants_retry if retry_flagged else None,
+            limit=limit,
+            rank=rank,
+            world_size=world_size,
+            engine=engine,
+            actors=actors,
+            workers=workers,
+            progress=progress,
+        )
+    except JobError as error:
+        fn.missing_alt.tell(error.summary.counts)
+        raise CaptionError(_of_captions(error.summary)) from None
+    fn.missing_alt.tell(summary.counts)
+    return _of_captions(summary)
+
+
+@dataclass(frozen=True, repr=False)
+class OwnTextFirst(AltText):
+    def text_of(self, sample: dict[str, Any]) -> str | None:
+        text = sample.get("text")
+        return text if isinstance(text, str) else super().text_of(sample)
+
+
+def _of_captions(summary: Summary) -> CaptionSummary:
+    counts = summary.counts
+    flags = {flag: counts[f"flag {flag}"] for flag in CHECKS if counts[f"flag {flag}"]}
+    return CaptionSummary(
+        **vars(summary), captions=summary.rows, without_alt_text=counts[WITHOUT_ALT], flags=flags
+    )

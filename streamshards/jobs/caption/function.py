@@ -1,0 +1,70 @@
+"""What the functions that `ss.caption` gives to `ss.annotate` have in common."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.errors import BadData
+from ...core.limits import Limits
+from ...core.members import fields_of
+from ...io.text import parse_json
+from .missing_alt import MissingAlt, labels_of
+from .prompts import Prompts
+from .retry import Columns
+
+_NOT_OF_A_ROW = ("image", "text")
+
+
+class CaptionFunction(ABC):
+    """A user's own captioner has no `prompts`, and is given the alt-text."""
+
+    def __init__(
+        self, columns: Columns, prompts: Prompts | None, alt_field: str | None, limits: Limits
+    ) -> None:
+        self.columns, self.prompts, self.types = columns, prompts, columns.types
+        self.missing_alt = MissingAlt(prompts is None or prompts.uses_alt, alt_field)
+        self._limits = limits
+
+    @abstractmethod
+    def ask(
+        self, batch: dict[str, Any], name: str, attempt: int, places: list[int]
+    ) -> Sequence[Any]:
+        """A caption or an exception for each of those samples."""
+
+    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+        """Runs in the loader's threads."""
+        keys, alts = [str(s["__key__"]) for s in samples], [s["text"] for s in samples]
+        prompts = self.prompts
+        wanted = (bool(prompts and prompts.uses_json) or not alt.strip() for alt in alts)
+        records = [self._record(sample) if needs else {} for sample, needs in zip(samples, wanted)]
+        questions = {
+            name: [prompts.question(name, *each) for each in zip(alts, records, keys)]
+            if prompts
+            else alts
+            for name in self.columns.names
+        }
+        return {
+            "__key__": keys,
+            "text": alts,
+            "image": [sample["image"] for sample in samples],
+            "labels": list(map(labels_of, alts, records)),
+            "questions": questions,
+        }
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:
+        self.missing_alt.add(batch["labels"])
+        return self.columns.of(batch, lambda *request: self.ask(batch, *request))
+
+    def _record(self, sample: dict[str, Any]) -> dict[str, Any]:
+        """The JSON member. A manifest's row is its own record."""
+        for member in fields_of(sample, ("json",)):
+            record = sample[member]
+            with contextlib.suppress(BadData):
+                record = parse_json(record, self._limits) if isinstance(record, bytes) else record
+            return record if isinstance(record, dict) else {}
+        return {
+            name: value
+            for name, value in sample.items()
+            if not (name.startswith("__") or name in _NOT_OF_A_ROW or isinstance(value, bytes))
+        }

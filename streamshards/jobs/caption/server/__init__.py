@@ -1,0 +1,1 @@
+"""Captions from servers that speak chat completions."""

@@ -1,0 +1,147 @@
+"""`ss.score`: how well each caption, and the alt-text, fits its image."""
+
+import copy
+import os
+import threading
+from typing import Any
+
+import torch
+
+from ..api.pipeline import Pipeline
+from ..api.starters import Spec
+from ..core.errors import ConfigError, check_int, check_names, describe
+from ..distributed.devices import pick_device
+from ..io.output.locations import location_of
+from ..io.text import mend_surrogates
+from .annotate import annotate
+from .bounded_image import MAX_PIXELS, with_image
+from .folder import stored_settings
+from .inputs import INPUT_OPTIONS, pipeline_of
+from .revisions import resolve_revision
+from .summary import Summary
+
+SCORE_MODEL = "google/siglip-base-patch16-224"
+SCORE = "_score"
+_ALT = "__alt__"
+_LONGEST_TEXT = 4096  # characters, far more than any such model reads
+
+
+class Similarity:
+    """The cosine of a dual encoder's image and text features. No text gives no score."""
+
+    def __init__(self, model: str, revision: str | None, device: str, fields: list[str]) -> None:
+        self._model, self._revision, self._device = model, revision, device
+        self._texts = {f"{name}{SCORE}": name for name in fields} | {f"alt{SCORE}": _ALT}
+        self.types = dict.fromkeys(self._texts, float)
+        self.uses_gpu = device != "cpu"
+
+    def load(self) -> None:
+        from transformers import AutoModel, AutoProcessor  # slow to import
+
+        try:
+            processor = AutoProcessor.from_pretrained(self._model, revision=self._revision)
+            network: Any = AutoModel.from_pretrained(self._model, revision=self._revision)
+            self._length = network.config.text_config.max_position_embeddings
+            self._features = network.get_image_features, network.get_text_features
+        except Exception as error:
+            hint = " SigLIP needs the 'score' extra." if isinstance(error, ImportError) else ""
+            raise ConfigError(
+                f"{self._model!r} does not load as an image-text model such as CLIP or SigLIP: "
+                f"{describe(error)}{hint}"
+            ) from error
+        self._processor, self._local = processor, threading.local()
+        self._network = network.to(pick_device(self._device, claim=True)).eval()
+
+    def prepare(self, sample: dict[str, Any]) -> dict[str, Any]:
+        if not hasattr(self._local, "processor"):
+            self._local.processor = copy.deepcopy(self._processor.image_processor)
+        pixels = self._local.processor(images=[sample["image"]], return_tensors="pt")
+        texts = {column: sample.get(field) for column, field in self._texts.items()}
+        return {"__key__": sample["__key__"], "pixels": dict(pixels), **texts}
+
+    def __call__(self, samples: list[dict[str, Any]]) -> dict[str, list[float | None]]:
+        scores: dict[str, list[float | None]] = {}
+        with torch.inference_mode():
+            pixels = [sample["pixels"] for sample in samples]
+            images = self._embed(0, {n: torch.cat([each[n] for each in pixels]) for n in pixels[0]})
+            for column in self._texts:
+                texts = [_text_of(sample[column]) for sample in samples]
+                # SigLIP was trained on text of one length, and reads its last position.
+                tokens = self._processor.tokenizer(
+                    texts,
+                    padding="max_length",
+                    truncation=True,
+                    max_length=self._length,
+                    split_special_tokens=True,
+                    return_tensors="pt",
+                )
+                cosines = (images * self._embed(1, tokens)).sum(-1).tolist()
+                scores[column] = [round(n, 4) if text else None for n, text in zip(cosines, texts)]
+        return scores
+
+    def _embed(self, side: int, inputs: Any) -> torch.Tensor:
+        device, dtype = self._network.device, self._network.dtype
+        moved = {
+            name: value.to(device, dtype if value.is_floating_point() else value.dtype)
+            for name, value in inputs.items()
+        }
+        output = self._features[side](**moved)
+        # transformers 4 gives the bare tensor.
+        features = output if isinstance(output, torch.Tensor) else output.pooler_output
+        return torch.nn.functional.normalize(features.float(), dim=-1)
+
+
+def score(
+    spec: Spec | Pipeline,
+    out: str | os.PathLike[str],
+    *,
+    captions: str | os.PathLike[str] | None = None,
+    fields: str | list[str] | None = None,
+    model: str | os.PathLike[str] = SCORE_MODEL,
+    revision: str | None = None,
+    device: str = "auto",
+    alt_field: str | None = None,
+    batch_size: int = 32,
+    **options: Any,
+) -> Summary:
+    """Writes `NAME_score` for each caption in the folder `captions`, and `alt_score`.
+
+    `fields` are the captions' names, by default those that the caption job recorded. `spec` is
+    what `ss.caption` takes, and the other options are those of `ss.annotate`.
+    """
+    reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
+    pipeline = pipeline_of(spec, reading).alt_text(field=alt_field, missing="empty")
+    pipeline = pipeline.map(_with_alt_aside)
+    names = list(check_names("fields", fields or ()))
+    if captions is not None:
+        made = stored_settings(location_of(captions)) or {}
+        names = names or list(made.get("ask") or [made.get("field", "caption")])
+        pipeline = pipeline.join(captions).map(_HasFields(names))
+    model = os.fspath(model)
+    revision = resolve_revision(model, revision, stored_settings(location_of(out)))
+    similarity = Similarity(model, revision, str(device), names)
+    settings = {"model": model, "revision": revision, "fields": names, "alt_field": alt_field}
+    batches = with_image(pipeline, MAX_PIXELS).map(similarity.prepare)
+    batches = batches.batch(check_int("batch_size", batch_size), collate=list)
+    return annotate(batches, similarity, out, settings=settings, **options)
+
+
+class _HasFields:
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
+        if lacking := [name for name in self._names if name not in sample]:
+            raise ConfigError(
+                f"the captions have no field {lacking[0]!r}; name theirs with --field"
+            )
+        return sample
+
+
+def _with_alt_aside(sample: dict[str, Any]) -> dict[str, Any]:
+    """A caption may be called `text` too."""
+    return sample | {_ALT: sample["text"]}
+
+
+def _text_of(value: Any) -> str:
+    return mend_surrogates(value[:_LONGEST_TEXT]).strip() if isinstance(value, str) else ""

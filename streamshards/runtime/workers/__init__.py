@@ -1,0 +1,1 @@
+"""Runs the stages without state, in threads or in processes."""

@@ -1,0 +1,66 @@
+"""A folder's `metadata.jsonl` or `.csv`, which has a row for each image, as on the Hub."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from typing import Any
+
+from ..core.errors import BadData
+from ..core.limits import DEFAULT_LIMITS
+from ..core.members import find_field
+from .manifest.scanning import parse_row, scan
+
+_NAME = re.compile(r"(?i)metadata\.(?:jsonl|csv|tsv)")
+_FILE_COLUMNS = "file_name;filename;file name;file;image;image_path;path"
+
+
+def is_metadata(path: str) -> bool:
+    return _NAME.fullmatch(os.path.basename(path)) is not None
+
+
+class FolderMetadata:
+    """`problems` tells of each row and file that could not be used."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.problems: list[str] = []
+        self.used: set[str] = set()
+        self._rows: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
+        for path in paths:
+            try:
+                self._read(path)
+            except BadData as error:
+                self.problems.append(f"{path}: {error}")
+
+    def take(self, path: str) -> dict[str, Any]:
+        """The file's record. Where its rows differ, as with several captions, a list of values."""
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for _, row in self._rows.pop(_spelling(path), ()):
+            for name, value in row.items():
+                columns[name] += [] if value in columns[name] else [value]
+        return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
+
+    def not_taken(self) -> list[str]:
+        rows = (row for rows in self._rows.values() for row in rows)
+        return [f"{place} is not among the files packed" for place, _ in rows]
+
+    def _read(self, path: str) -> None:
+        for data, line, _, is_fault in list(scan(path, DEFAULT_LIMITS)):
+            try:
+                row = parse_row(data, is_fault, DEFAULT_LIMITS)
+            except BadData as error:
+                self.problems.append(f"{path}, line {line}: {error}")
+                continue
+            name = row.get(find_field(row, _FILE_COLUMNS) or "file_name")
+            if not isinstance(name, str):
+                self.problems.append(f"{path}, line {line}: the row has no file_name")
+                continue
+            target = os.path.join(os.path.dirname(path), name.strip().replace("\\", "/"))
+            self._rows[_spelling(target)].append((f"{path}, line {line}: {name!r}", row))
+            self.used.add(path)
+
+
+def _spelling(path: str) -> str:
+    """macOS stores accents apart from their letters, and extensions come in any case."""
+    stem, extension = os.path.splitext(unicodedata.normalize("NFC", os.path.abspath(path)))
+    return stem + extension.lower()

@@ -1,0 +1,1 @@
+"""Joins samples into batches and packed rows."""
