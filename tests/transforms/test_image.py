@@ -3,6 +3,7 @@ import threading
 
 import numpy as np
 import pytest
+import simplejpeg
 import torch
 from helpers import (
     BLUE,
@@ -312,3 +313,14 @@ def test_an_enlarged_crop_that_begins_exactly_on_a_source_pixel(tmp_path):
     picture = PHOTO.resize((494, 370))
     expected = pil_to_tensor(picture.resize((598, 448), Image.Resampling.BICUBIC))[..., 11:587]
     assert psnr(decoded(tmp_path, encode(picture, "PNG"), (448, 576)), expected) >= 50
+
+
+@pytest.mark.parametrize("sampling", ["444", "420", "422", "440", "411"])
+def test_each_chroma_subsampling_keeps_the_tolerances_at_each_scale(sampling):
+    data = simplejpeg.encode_jpeg(np.tile(photo(), (3, 3, 1)), 90, colorsubsampling=sampling)
+    whole = Image.open(io.BytesIO(data))
+    for size in (277, 139, 109, 69, 54, 34):
+        expected = pil_to_tensor(whole.resize((size, size), Image.Resampling.BICUBIC))
+        for fast, least in ((False, 50 if size > 50 else 49.5), (True, 35)):
+            (got,) = run(ss.samples([{"jpg": data}]).decode_image(size, fast=fast), workers=0)
+            assert psnr(got["image"], expected) >= least, (size, fast)

@@ -17,9 +17,10 @@ _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 # What libjpeg writes when it is given no metadata: JFIF, tables, a grey or colour frame, tables.
 _BARE_HEADER = re.compile(
     rb"\xff\xd8(?:\xff\xe0\x00\x10.{14})?(?:\xff\xdb\x00\x43.{65}|\xff\xdb\x00\x84.{130})+"
-    rb"\xff([\xc0\xc2]\x00[\x0b\x11]\x08....)(?:\x01.{3}|\x03.{9})\xff\xc4",
+    rb"\xff([\xc0\xc2]\x00[\x0b\x11]\x08....(?:\x01.{3}|\x03.{9}))\xff\xc4",
     re.DOTALL,
 )
+_FRAMES = {0xC0, 0xC1, 0xC2, 0xC9, 0xCA}
 _PROGRESSIVE_FRAME, _TABLES, _END = 0xC2, 0xDB, b"\xff\xd9"
 # A scan that adds only the lowest bit of the first component's AC coefficients.
 _LOWEST_BIT_SCAN = re.compile(rb"\xff\xda\x00\x08\x01\x01.[\x01-\x3f].\x10", re.DOTALL)
@@ -27,7 +28,7 @@ _COARSEST_STEP = 8  # among the lowest frequencies, as at quality 70
 
 # How many times the wanted pixels a side must have for each shortcut. The first of a pair keeps
 # 50 dB against a full decode, and the second, for `fast`, 35 dB.
-_TO_SHRINK = 2.75, 1.125
+_TO_HALVE, _TO_QUARTER, _TO_AN_EIGHTH = (5.5, 2.25), (14, 4.5), (44, 11)
 _TO_REPEAT_CHROMA = 3.5, 1.5
 _TO_DROP_A_BIT = float("inf"), 2.25
 _SHORTEST_SIDE = 64
@@ -38,6 +39,7 @@ class Header(NamedTuple):
     width: int
     turn: Orientation
     progressive: bool
+    coarseness: int = 1  # how many pixels of a row or column share a value once it is shrunk
 
 
 class Decoding(NamedTuple):
@@ -61,8 +63,9 @@ def read_header(data: bytes, exif: bool) -> Header | None:
         return None
     if colours in ("CMYK", "YCCK"):
         return None
-    turn, progressive = _turn_and_kind(data)
-    return Header(height, width, turn if exif else UPRIGHT, progressive)
+    turn, frame = _turn_and_frame(data)
+    turn = turn if exif else UPRIGHT
+    return Header(height, width, turn, frame[:1] == bytes([_PROGRESSIVE_FRAME]), _coarseness(frame))
 
 
 def decoding_for(header: Header, cut: CropPlan | None, fast: bool) -> Decoding:
@@ -70,12 +73,12 @@ def decoding_for(header: Header, cut: CropPlan | None, fast: bool) -> Decoding:
         return Decoding((header.height, header.width))
     rows, columns = cut
     spare = min(rows.region[1] / rows.resized, columns.region[1] / columns.resized)
-    room = spare / _TO_SHRINK[fast]
-    shrink = 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+    room = spare / header.coarseness
+    shrink = 1 << sum(room >= each[fast] for each in (_TO_HALVE, _TO_QUARTER, _TO_AN_EIGHTH))
     return Decoding(
         (-(-header.height // shrink), -(-header.width // shrink)),
         shrink,
-        shrink == 1 and spare >= _TO_REPEAT_CHROMA[fast],
+        shrink == 1 and room >= _TO_REPEAT_CHROMA[fast],
         header.progressive and spare >= _TO_DROP_A_BIT[fast],
     )
 
@@ -99,8 +102,17 @@ def decode(data: bytes, decoding: Decoding, buffer: Pixels) -> Pixels | None:
 
 @functools.lru_cache(4096)
 def _of_frame(frame: bytes) -> Header | None:
-    marker, height, width = struct.unpack(">B3xHH", frame)
-    return Header(height, width, UPRIGHT, marker == _PROGRESSIVE_FRAME) if height * width else None
+    marker, height, width = struct.unpack_from(">B3xHH", frame)
+    header = Header(height, width, UPRIGHT, marker == _PROGRESSIVE_FRAME, _coarseness(frame))
+    return header if height * width else None
+
+
+def _coarseness(frame: bytes) -> int:
+    """libjpeg shrinks a plane less than the picture only if it is coarser along both axes."""
+    factors = [(each >> 4 or 1, each & 15 or 1) for each in frame[10::3]] or [(1, 1)]
+    across, down = map(max, zip(*factors))
+    steps = [(-(-across // own_across), -(-down // own_down)) for own_across, own_down in factors]
+    return int(max(max(step) // (1 if step[0] % 2 or step[1] % 2 else 2) for step in steps))
 
 
 def without_the_lowest_bit(data: bytes) -> bytes:
@@ -122,17 +134,17 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         at = end
 
 
-def _turn_and_kind(data: bytes) -> tuple[Orientation, bool]:
-    from_exif, from_xmp, progressive = 0, 1, False
+def _turn_and_frame(data: bytes) -> tuple[Orientation, bytes]:
+    from_exif, from_xmp, frame = 0, 1, b""
     for marker, at, end in _segments(data):
-        if marker == _PROGRESSIVE_FRAME:
-            progressive = True
+        if marker in _FRAMES:
+            frame = data[at + 1 : end]
         elif marker == 0xE1:
             if data.startswith(b"Exif\0\0", at + 4):
                 from_exif = from_exif or _exif_orientation(data[at + 4 : end])
             elif match := _XMP_ORIENTATION.search(data, at, end):
                 from_xmp = int(match[1])
-    return EXIF_ORIENTATIONS.get(from_exif or from_xmp, UPRIGHT), progressive
+    return EXIF_ORIENTATIONS.get(from_exif or from_xmp, UPRIGHT), frame
 
 
 def _exif_orientation(segment: bytes) -> int:
