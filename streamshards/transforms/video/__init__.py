@@ -1,0 +1,5 @@
+"""Clips from videos."""
+
+from .decode import DecodeVideo
+
+__all__ = ["DecodeVideo"]
