@@ -1,12 +1,12 @@
 """What the commands share: arguments, and output that is safe for a terminal."""
 
 import argparse
+import contextlib
 import itertools
 import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
@@ -20,7 +20,7 @@ from ..core.masking import printable
 from ..core.urls import scheme_of
 from ..io.listing import expand
 from ..io.opening import Transport
-from ..io.text import decode_text
+from ..io.text import decode_text, read_whole
 from ..transforms.image import jpeg_damage
 
 T = TypeVar("T")
@@ -82,7 +82,8 @@ def spec_of(options: argparse.Namespace) -> list[str]:
 
 def _listed(path: str) -> list[str]:
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            data = read_whole(file, DEFAULT_LIMITS, "member_bytes")
         lines = [line.strip() for line in decode_text(data).splitlines()]
     except (OSError, BadData) as error:
         raise ConfigError(f"cannot read the list of shards {path}: {describe(error)}") from None

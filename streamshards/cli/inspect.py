@@ -66,10 +66,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _describe(sample: dict[str, Any]) -> dict[str, Any]:
     formats, widths, heights = [], [], []
-    for field in fields_of(sample, IMAGE_FIELDS) or unnamed_images(sample):
+    cells = [sample[field] for field in fields_of(sample, IMAGE_FIELDS) or unnamed_images(sample)]
+    for data in (each for cell in cells for each in (cell if isinstance(cell, list) else [cell])):
         formats.append("unreadable")
         with contextlib.suppress(Exception):
-            image = pillow.open_header(sample[field])
+            image = pillow.open_header(data)
             formats[-1] = image.format
             widths.append(image.width)
             heights.append(image.height)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from ..api.pipeline import Pipeline
-from ..core.errors import BadData, ConfigError, Skip
+from ..core.errors import BadData, ConfigError, Skip, StreamShardsError
 from ..core.limits import DEFAULT_LIMITS
 from ..core.masking import mask
 from ..core.seeds import stable_hash
@@ -49,11 +49,10 @@ class Choice:
         for url, keys in picks:
             pipeline = self._open(url, keys).decode_image(transform=thumbnail)
             pipeline = pipeline.alt_text(field=options.alt_field, missing="empty")
-            with common.lenient_loader(pipeline) as loader:
-                for sample in itertools.islice(loader, min(left, len(keys)) if keys else left):
-                    left -= 1
-                    yield sample
-                self.faults += loader.skipped
+            most = min(left, len(keys)) if keys else left
+            for sample in _read(pipeline, most, self.faults):
+                left -= 1
+                yield sample
             if not left:
                 return
 
@@ -102,9 +101,9 @@ class Choice:
         rows = (pair for table in tables for pair in table.items())
         keys = {key for key, row in rows if not options.flagged or _is_flagged(row)}
         if not tables:
-            with common.lenient_loader(self._open(url, None), workers=0) as loader:
-                keys = {sample["__key__"] for sample in loader}
-                self.faults += [] if keys else loader.skipped
+            faults: list[Skip] = []
+            keys = {sample["__key__"] for sample in _read(self._open(url, None), None, faults)}
+            self.faults += [] if keys else faults
         return keys & set(options.key) if options.key else keys
 
     def _open(self, url: str, keys: set[str] | None) -> Pipeline:
@@ -125,6 +124,17 @@ class Choice:
         if not (location := location_of(folder)).is_dir():
             raise ConfigError(f"--captions and --scores take a folder, and {location} is none")
         return SideFiles(location, self._urls, DEFAULT_LIMITS)
+
+
+def _read(pipeline: Pipeline, most: int | None, faults: list[Skip]) -> Iterator[dict[str, Any]]:
+    with common.lenient_loader(pipeline) as loader:
+        try:
+            yield from itertools.islice(loader, most)
+        except StreamShardsError as error:
+            # A pass that gives nothing but skips raises, yet here it is one shard of many.
+            if type(error) is not StreamShardsError or not loader.skipped:
+                raise
+        faults += loader.skipped
 
 
 def _is_flagged(row: Any) -> bool:

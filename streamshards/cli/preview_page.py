@@ -64,15 +64,19 @@ def thumbnail(image: Image.Image) -> tuple[str, int, int]:
 
 
 def card(sample: dict[str, Any], columns: Sequence[Column]) -> str:
-    pixels, width, height = sample["image"]
+    pictures = sample["image"] if isinstance(sample["image"], list) else [sample["image"]]
+    images = "".join(
+        f'<img alt="{_text(sample["text"])}" src="data:image/jpeg;base64,{pixels}">'
+        for pixels, _, _ in pictures
+    )
+    sizes = ", ".join(f"{width} &times; {height}" for _, width, height in pictures)
     lists = "".join(
         f"<div>{f'<h2>{_text(name)}</h2>' if name else ''}{_list(fields)}</div>"
         for name, fields in columns
     )
     return (
         f'<figure title="{_text(mask(sample["__url__"]))}">'
-        f'<img alt="{_text(sample["text"])}" src="data:image/jpeg;base64,{pixels}">'
-        f"<figcaption><small>{_text(sample['__key__'])} &middot; {width} &times; {height}</small>"
+        f"{images}<figcaption><small>{_text(sample['__key__'])} &middot; {sizes}</small>"
         f"{_list({'alt-text': sample['text']})}<section>{lists}</section></figcaption></figure>"
     )
 

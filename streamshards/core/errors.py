@@ -3,14 +3,22 @@
 import errno
 import importlib
 import numbers
+import os
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .masking import mask, printable
+from .masking import mask, printable, shortened
+from .urls import is_shard_name, is_table_name, local_path
+
+# Messages quote the data, which may be of any size.
+_LONGEST_MESSAGE, _LONGEST_REASON, _LONGEST_KEY = 8000, 1500, 500
 
 
 class StreamShardsError(Exception):
     """The base of this library's errors, but for the TypeError of an unknown `len`."""
+
+    def __str__(self) -> str:
+        return shortened(super().__str__(), _LONGEST_MESSAGE)
 
 
 class ConfigError(StreamShardsError, ValueError):
@@ -42,7 +50,8 @@ class DataError(StreamShardsError):
     """A fault at a known place in the data. `url` and `reason` have their secrets masked."""
 
     def __init__(self, url: str, key: str | None, stage: str, reason: str, remedy: str) -> None:
-        super().__init__(mask(url), key, stage, printable(mask(reason, url)), remedy)
+        reason = shortened(printable(mask(reason, url)), _LONGEST_REASON)
+        super().__init__(mask(url), key, stage, reason, remedy)
         self.url: str = self.args[0]
         self.key = key
         self.stage = stage
@@ -50,9 +59,12 @@ class DataError(StreamShardsError):
         self.remedy = remedy
 
     def __str__(self) -> str:
-        sample = "" if self.key is None else f", key {self.key!r}"
+        sample = "" if self.key is None else f", key {shortened(repr(self.key), _LONGEST_KEY)}"
         place = f"{printable(self.url)}{sample}, stage {self.stage}"
         return f"{place}: {self.reason.rstrip('.')}. {self.remedy}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
     def record(self) -> Skip:
         return Skip(self.url, self.key, self.stage, self.reason)
@@ -109,6 +121,11 @@ def bad_sample(url: str, key: str | None, stage: str, reason: str) -> SampleErro
 
 def broken_shard(url: str, reason: str) -> ShardError:
     remedy = 'Mend the shard, or pass on_error="skip-shards" to go on without the rest of it.'
+    if (path := local_path(url)) is not None and not os.path.lexists(path):
+        if not os.path.isdir(folder := os.path.dirname(path) or "."):
+            reason, remedy = f"there is no folder {folder}", "Check the path."
+        elif not (is_shard_name(path) or is_table_name(path)):
+            reason, remedy = "there is no such file or folder", "Check the path."
     return ShardError(url, None, "read", reason, remedy)
 
 

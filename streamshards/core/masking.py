@@ -51,6 +51,11 @@ def without_credentials(urls: str) -> str:
     return _SIGNATURE.sub(_hide, urls) if "?" in urls else urls
 
 
+def shortened(text: str, most: int) -> str:
+    """Without its middle, if it is longer. A message's cause and its remedy are at its ends."""
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
 def printable(text: str) -> str:
     """Spells out the characters that a terminal would act on."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -51,6 +51,27 @@ def image_fields(sample: Iterable[str]) -> list[str]:
     return fields_of(sample, _COMMON_IMAGES) or fields_of(sample, IMAGE_FIELDS)
 
 
+def only_picture(value: Any) -> Any:
+    """Tables often hold a row's picture in a list, as they would hold several."""
+    if not isinstance(value, list):
+        return value
+    if len(value) != 1:
+        raise BadData(f"the sample has a list of {len(value)} pictures, where one is needed")
+    return value[0]
+
+
+def with_lists_spread(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of files as fields of their own: `images` for one, else `images.0` and so on."""
+    fields: dict[str, Any] = {}
+    for name, value in sample.items():
+        if isinstance(value, list) and value and all(isinstance(each, bytes) for each in value):
+            names = [f"{name}.{n}" for n in range(len(value))] if len(value) > 1 else [name]
+            fields.update(zip(names, value))
+        else:
+            fields[name] = value
+    return fields
+
+
 def is_media_name(name: str) -> bool:
     return "." in name and kind_of(name).lower() in _MEDIA_FIELDS
 

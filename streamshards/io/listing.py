@@ -81,7 +81,16 @@ def _list(spec: Spec, limits: Limits, kind: _Kind) -> list[ShardUrl]:
             urls += (url for place in places for url in _search(place, kind))
     if not urls:
         raise ConfigError("the spec names no shard")
+    # Among others it is one shard that is missing, which `on_error` may skip.
+    if len(urls) == 1 and not kind.is_name(urls[0]) and _is_absent(urls[0]):
+        raise ConfigError(f"there is no file or folder {mask(urls[0])!r}")
     return urls
+
+
+def _is_absent(url: str) -> bool:
+    if (path := local_path(url)) is not None:
+        return not os.path.lexists(path)
+    return stores.serves(scheme_of(url)) and stores.is_absent(url)
 
 
 def expand(entry: str | os.PathLike[str], limits: Limits) -> Iterator[str]:
@@ -145,6 +154,8 @@ def _search(place: str, kind: _Kind) -> list[ShardUrl]:
         found, folder = list(filter(kind.is_name, walk(path))), path
     elif wild and not os.path.lexists(path):
         found = _glob(path, kind)
+    elif path.endswith("/"):
+        raise ConfigError(f"there is no folder {mask(place)!r}")
     else:
         found = [place]
     if not found:

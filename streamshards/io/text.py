@@ -3,7 +3,8 @@
 import json
 import re
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator
+from typing import IO, Any, Protocol
 
 from ..core.errors import BadData
 from ..core.limits import Limits
@@ -12,6 +13,27 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 # Lenient about raw tabs and line breaks in strings, which scrapers leave there.
 DECODER = json.JSONDecoder(strict=False)
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+def read_whole(file: _Readable, limits: Limits, limit: str) -> bytes:
+    """All that is left of it, or BadData as soon as that is more than the field `limit` allows."""
+    blocks, size = [], 0
+    while block := file.read(1 << 20):
+        blocks.append(block)
+        if (size := size + len(block)) > getattr(limits, limit):
+            raise BadData(limits.refusal(limit, "it has more bytes"))
+    return b"".join(blocks)
+
+
+def lines_of(file: IO[str], limits: Limits) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(limits.text_bytes + 1), ""), 1):
+        if len(line) > limits.text_bytes:
+            raise BadData(limits.refusal("text_bytes", f"line {number} has more characters"))
+        yield line
 
 
 def refuse_lfs_pointer(data: object) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..contracts.node import unknown_length
 from ..core.concurrency import CancelScope
@@ -14,10 +14,11 @@ from ..core.limits import Limits
 from ..core.masking import mask, without_credentials
 from ..core.urls import ShardUrl
 from ..io.opening import Transport
-from ..io.tables import batches_of, check_columns, open_table
+from ..io.tables import batches_of, check_columns, open_table, values_of
+from .hive_folders import FolderColumns
 from .parts.seeking import Entries, Entry, PartRequest, SeekingSource
 
-_ROWS_AT_ONCE, _BYTES_AT_ONCE = 1024, 2 << 20
+_ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -37,7 +38,7 @@ class ParquetFiles(SeekingSource):
         url = str(self.urls[request.part])
         try:
             with open_table(url, self.transport, request.scope) as table:
-                yield from self._rows(table, url, request)
+                yield from self._rows(table, request)
         except (BadData, OSError, MemoryError) as error:
             if is_local_fault(error):
                 raise local_fault(url, None, "read", describe(error)) from error
@@ -65,27 +66,97 @@ class ParquetFiles(SeekingSource):
     def _listing(self) -> str:
         return digest_of([without_credentials("\n".join(self.urls))])
 
-    def _rows(self, table: Any, url: str, request: PartRequest) -> Iterator[Entry]:
-        names = table.schema_arrow.names
+    @functools.cached_property
+    def _folders(self) -> FolderColumns:
+        return FolderColumns(self.urls)
+
+    def _rows(self, table: Any, request: PartRequest) -> Iterator[Entry]:
+        url, schema = self.urls[request.part], table.schema_arrow
+        names = schema.names
         key = self.key or next((name for name in ("__key__", "key") if name in names), None)
-        columns = list(dict.fromkeys([*(self.columns or names), *filter(None, [key])]))
-        check_columns(columns, names)
-        files = [name for name in columns if _holds_files(table.schema_arrow.field(name).type)]
+        of_folders = {k: v for k, v in self._folders.of(url).items() if k not in names}
+        names += of_folders
+        asked = list(dict.fromkeys([*(self.columns or names), *filter(None, [key])]))
+        check_columns(asked, names)
+        columns = [name for name in asked if name not in of_folders]
+        maker = _EntryMaker(
+            str(url),
+            key,
+            [name for name in columns if _holds_files(schema.field(name).type)],
+            {name: value for name, value in of_folders.items() if name in asked},
+            self.limits,
+        )
         start, wanted, first = request.cursor[1], request.wanted, 0
         for group in range(table.num_row_groups):
-            details = table.metadata.row_group(group)
-            number, first = first, first + details.num_rows
-            if first <= start or not details.num_rows:
+            number, first = first, first + table.metadata.row_group(group).num_rows
+            if first <= start:
                 continue
-            size = _BYTES_AT_ONCE * details.num_rows // max(1, details.total_byte_size)
-            for batch in batches_of(table, columns, max(1, min(size, _ROWS_AT_ONCE)), [group]):
+            for batch in batches_of(table, columns, _ROWS_AT_ONCE, [group], self.limits):
                 request.scope.check()
                 numbers = range(number, number := number + batch.num_rows)
                 kept = [n for n in numbers if n >= start and (not wanted or wanted(n, n))]
-                if kept and len(kept) < len(numbers):
+                if kept and len(kept) < len(numbers) and columns:
                     batch = batch.take([n - numbers[0] for n in kept])
-                for n, row in zip(kept, batch.to_pylist() if kept else ()):
-                    yield _entry(n, row, url, key, files)
+                yield from maker.entries(kept, batch) if kept else ()
+
+
+class _EntryMaker(NamedTuple):
+    """For the rows of one file. `files` are the columns that `_holds_files`."""
+
+    url: str
+    key: str | None
+    files: list[str]
+    of_folders: dict[str, Any]
+    limits: Limits
+
+    def entries(self, numbers: list[int], batch: Any) -> Iterator[Entry]:
+        names, cells = batch.schema.names, list(map(values_of, batch.columns))
+        # Looking at each cell takes longer than reading it, so the whole piece is asked first.
+        is_small = batch.get_total_buffer_size() <= min(
+            self.limits.member_bytes, self.limits.sample_bytes
+        )
+        is_sound = is_small and not any(BadData in map(type, column) for column in cells)
+        for number, *row in zip(numbers, *cells):
+            yield self._entry(number, dict(zip(names, row)), is_sound)
+
+    def _entry(self, number: int, row: dict[str, Any], is_sound: bool) -> Entry:
+        key = row.get(self.key, self.of_folders.get(self.key)) if self.key else number
+        has_key = isinstance(key, str | int)
+        entry = Entry(number, str(key if has_key else number), None)
+        entry.cursor = 0, number, 0
+        try:
+            for name in self.files:
+                row[name] = _content(name, row[name])
+            if not is_sound:
+                self._check(row)
+            if not has_key:
+                raise BadData(f"has no text or whole number in {self.key!r}, its key")
+        except BadData as error:
+            entry.problem = f"row {number} {error}"
+        else:
+            # A state has this size of some rows, so it leaves out lists and the folders' columns.
+            entry.size = sum(len(each) for each in row.values() if type(each) in (bytes, str))
+            entry.sample = row | self.of_folders | {"__key__": entry.key, "__url__": self.url}
+        return entry
+
+    def _check(self, row: dict[str, Any]) -> None:
+        total = largest = 0
+        for name, cell in row.items():
+            if isinstance(cell, BadData):
+                raise BadData(f"cannot be read in the column {name!r}: {cell}")
+            if (size := _size_of(cell)) > self.limits.member_bytes:
+                what = f"has {size:,} bytes in the column {name!r}"
+                raise BadData(self.limits.refusal("member_bytes", what))
+            total, largest = total + size, max(size, largest)
+        if (rest := total - largest) > self.limits.sample_bytes:
+            what = f"has {rest:,} bytes beside its largest cell"
+            raise BadData(self.limits.refusal("sample_bytes", what))
+
+
+def _size_of(cell: Any) -> int:
+    if isinstance(cell, dict | list | tuple):
+        return sum(map(_size_of, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, bytes | str) else 1
 
 
 def _holds_files(kind: Any) -> bool:
@@ -94,25 +165,11 @@ def _holds_files(kind: Any) -> bool:
     return {kind.field(n).name for n in range(kind.num_fields)} == {"bytes", "path"}
 
 
-def _entry(number: int, row: dict[str, Any], url: str, key: str | None, files: list[str]) -> Entry:
-    entry = Entry(number, str(row[key] if key else number), None)
-    entry.cursor = 0, number, 0
-    try:
-        if key and not isinstance(row[key], str | int):
-            entry.key = str(number)
-            raise BadData(f"row {number} has no text or whole number in {key!r}, its key")
-        row.update({name: _content(name, row[name]) for name in files})
-    except BadData as error:
-        entry.problem = str(error)
-    else:
-        entry.sample = row | {"__key__": entry.key, "__url__": url}
-        entry.size = sum(len(each) for each in row.values() if isinstance(each, bytes | str))
-    return entry
-
-
 def _content(name: str, file: Any) -> Any:
+    if isinstance(file, BadData):
+        return file
     if isinstance(file, list):
         return [_content(name, each) for each in file]
     if file and file["bytes"] is None and file["path"]:
-        raise BadData(f"{name!r} has only the path {file['path']!r}, and not the file's bytes")
+        raise BadData(f"has only the path {file['path']!r} in {name!r}, and not the file's bytes")
     return file and file["bytes"]

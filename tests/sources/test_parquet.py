@@ -1,5 +1,6 @@
 import json
 import random
+from operator import itemgetter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +9,7 @@ from helpers import RED, encode, flat, keys, make_shards, run, save
 
 import streamshards as ss
 from streamshards.cli import main
+from streamshards.io.tables import batches_of
 
 PICTURE = encode(flat(RED))
 
@@ -107,3 +109,66 @@ def test_a_joined_caption_is_not_taken_for_the_rows_own_text(tmp_path):
     save(tmp_path / "new/0.json", b'{"a": {"caption": "new"}, "b": {"caption": "new"}}')
     rows = run(ss.parquet(tmp_path).join(tmp_path / "new").alt_text())
     assert [(row["__key__"], row["text"]) for row in rows] == [("b", "alt"), ("a", "")]
+
+
+def test_times_need_no_pandas_and_a_cell_without_a_value_is_one_bad_row(tmp_path):
+    time, ns = pa.timestamp("ns", "UTC"), 1704112245123456789
+    columns = {
+        "time": pa.array([ns] * 3, time),
+        "nested": pa.array([[{"at": ns}]] * 3, pa.list_(pa.struct({"at": time}))),
+        "named": pa.array([[("a", 1001)]] * 3, pa.map_(pa.string(), pa.duration("ns"))),
+        "day": pa.array([0, 4_000_000, 0], pa.date32()),
+        "text": pa.array([b"a", b"b", b"\xff"]).view(pa.string()),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    with ss.parquet(tmp_path).loader(on_error="skip", max_skipped=1) as loader:
+        (row,) = loader
+    assert row["time"].microsecond == row["nested"][0]["at"].microsecond == 123456
+    assert row["named"][0][1].microseconds == 1
+    day, text = (skip.reason for skip in loader.skipped)
+    assert day.startswith("row 1 cannot be read in the column 'day'") and "'text'" in text
+    with pytest.raises(ss.SampleError, match="a.parquet.*row 1 .*'day'"):
+        run(ss.parquet(tmp_path))
+
+
+def test_columns_in_folder_names_are_those_of_pyarrow(tmp_path):
+    folders = {"label": ["a b/é", None, "7"], "n": ["007", "-3", "12"], "big": [2**40, 1, 2]}
+    root = tmp_path / "run=1/data"
+    pq.write_to_dataset(pa.table({"text": [*"abc"], **folders}), root, partition_cols=[*folders])
+    files = ss.list_shards(f"{root}/**/*.parquet")
+    for spec in (root, [*map(str, files)], str(files[0])):
+        found = [{k: v for k, v in row.items() if k[:2] != "__"} for row in run(ss.parquet(spec))]
+        expected = pq.read_table(spec).to_pylist()
+        assert sorted(found, key=itemgetter("text")) == sorted(expected, key=itemgetter("text"))
+    assert sorted(keys(run(ss.parquet(root, columns="n", key="n")))) == ["-3", "12", "7"]
+
+
+def test_a_state_holds_nothing_of_the_folders_columns(tmp_path):
+    with ss.parquet(path := write(tmp_path / "label=cat/a.parquet", 0, 11)).loader() as loader:
+        next(iter(loader))
+        state = loader.state_dict()  # of rows without the column, as 0.2.0 read any folder
+    with ss.parquet(path.parents[1]).loader() as loader:
+        loader.load_state_dict(state)
+        assert [row["label"] for row in loader] == ["cat"] * 10
+
+
+@pytest.mark.parametrize("way", ["dictionary", "list", "delta"])
+def test_a_cell_that_repeats_is_unpacked_a_few_times_at_once(way, tmp_path):
+    cells = pa.DictionaryArray.from_arrays([0] * 100 + [1] * 300, [b"", b"x" * 200_000])
+    delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    cells = pa.ListArray.from_arrays(range(0, 401, 4), cells) if way == "list" else cells
+    options = {"store_schema": False, **(delta if way == "delta" else {})}
+    pq.write_table(pa.table({"image": cells}), tmp_path / "a.parquet", **options)
+    batches = batches_of(pq.ParquetFile(tmp_path / "a.parquet"), ["image"], 1024)
+    sizes = [batch.nbytes for batch in batches]
+    assert sum(sizes) > 60_000_000 and max(sizes) < 19_000_000
+
+
+def test_limits_bound_a_cell_and_a_row(tmp_path):
+    cells = {"a": [b"x" * 100, b"x" * 101, b"x" * 99], "b": [[b"y" * 50], [], [b"y" * 30] * 2]}
+    pq.write_table(pa.table(cells), tmp_path / "a.parquet")
+    rows = ss.parquet(tmp_path, limits=ss.Limits(member_bytes=100, sample_bytes=50))
+    with rows.loader(on_error="skip", max_skipped=1) as loader:
+        assert keys(loader) == ["0"]
+    cell, row = (skip.reason for skip in loader.skipped)
+    assert "101 bytes in the column 'a', over the limit" in cell and "sample_bytes" in row

@@ -80,8 +80,8 @@ def encoded(path, frames, encode, copy=None):
 @pytest.mark.parametrize("name", WAYS)
 def test_a_clip_is_what_ffmpeg_plays_and_a_part_of_a_file_is_bad(name, tmp_path):
     numbered = (4 * torch.arange(FRAMES, dtype=torch.uint8)).view(-1, 1, 1).repeat(1, 48, 64)
-    data = encoded(tmp_path / name, numbered, *WAYS[name])
-    raw = ffmpeg("-i", tmp_path / name, *"-vsync passthrough -f rawvideo -pix_fmt rgb24 -".split())
+    data = encoded(path := tmp_path / name.replace(" ", "-"), numbered, *WAYS[name])
+    raw = ffmpeg(f"-i {path} -vsync passthrough -f rawvideo -pix_fmt rgb24 -")
     played = frame_numbers(torch.frombuffer(bytearray(raw), dtype=torch.uint8).view(-1, 48, 64, 3))
     videos = ss.samples([{"video": data}] * 6)
     try:

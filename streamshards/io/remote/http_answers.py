@@ -10,7 +10,8 @@ import requests
 from ...core.errors import BadData
 from .connection import Head, Interrupted
 
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
+# With the codes that Cloudflare and other gateways have for a fault of the server behind them.
+_PASSING = (408, 425, 429, 500, 502, 503, 504, *range(520, 531), 598, 599)
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _QUOTA_PARAMETER = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})")
 

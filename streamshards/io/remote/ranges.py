@@ -73,7 +73,8 @@ class HttpRanges:
             if response.status_code == 200 or head.start != start or head.size is None:
                 raise BadData(_NO_RANGES)
             self.learn(response, head)
-            return response.raw.read(decode_content=False) if response.ok else b""
+            most = stop - start + 1  # one more shows a server that sends too much
+            return response.raw.read(most, decode_content=False) if response.ok else b""
 
     def close(self) -> None:
         underway, self._underway = self._underway, CancelScope()
@@ -122,36 +123,43 @@ def _strong(version: str | None) -> str:
 
 
 class StoreRanges:
-    """It reads through open files and not `cat_file`, since those notice another version."""
+    """An open file of s3fs refuses another version. Other stores are asked after each range."""
 
     def __init__(self, url: str) -> None:
         with store_faults():
             self._store, self._path = fsspec.core.url_to_fs(url)
         self.is_concurrent = bool(self._store.async_impl)
+        self._pins_version = "s3" in self._store.protocol
         self._first: Head | None = None
         self._files: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def head(self) -> Head:
-        if self._first is None:
-            with store_faults():
-                self._store.invalidate_cache(self._path)
-                self._first = _head_in(self._store.info(self._path))
+        self._first = self._first or self._head_now()
         return self._first
+
+    def _head_now(self) -> Head:
+        with store_faults():
+            for listed in (self._path, self._path.rpartition("/")[0]):
+                self._store.invalidate_cache(listed)
+            return _head_in(self._store.info(self._path))
 
     def fetch(self, start: int, stop: int) -> bytes:
         return _in_full(self._request, self.head, start, stop)
 
     def _request(self, start: int, stop: int) -> bytes:
+        first = self.head()
         with store_faults():
             try:
                 file = self._files.get_nowait()
             except queue.Empty:
                 file = self._store.open(self._path, "rb", cache_type="none")
-                if self.is_concurrent and _head_in(file.details) != self.head():
+                if self.is_concurrent and _head_in(file.details) != first:
                     raise BadData(CHANGED) from None
             file.seek(start)
             data: bytes = file.read(stop - start)
         self._files.put(file)
+        if not self._pins_version and self._head_now() != first:
+            raise BadData(CHANGED)
         return data
 
     def close(self) -> None:

@@ -52,6 +52,16 @@ def search(url: str, wild: bool, is_wanted: Callable[[str], bool]) -> tuple[list
     return found, "" if wild else prefix + bare
 
 
+def is_absent(url: str) -> bool:
+    """Other faults are left to the read, which tries again and names them."""
+    try:
+        store, path = fsspec.core.url_to_fs(url)
+        store.info(path)
+    except Exception as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def connect_store(url: str, offset: int, timeout: float, scope: CancelScope) -> Connection:
     with contextlib.closing(StoreRanges(url)) as ranges:
         yield (head := ranges.head()._replace(start=offset))

@@ -6,18 +6,21 @@ import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple, TypeAlias
 
 from ...core.errors import BadData
+from ...core.limits import Limits
 from ...core.masking import printable
 from ...core.members import is_media_name
+from ...io.text import lines_of
 
 _SEPARATORS = "\t;,|"
 _ROWS_TO_JUDGE = 100
 _LONGEST_CELL = 64 << 20
 _EXCEL_HINT = re.compile(r"sep=.\s*")
 _VALUE = re.compile(r"https?://.*")
+_Lines: TypeAlias = Callable[[], Iterator[str]]  # from the start, at each call
 
 
 class _Record(NamedTuple):
@@ -25,15 +28,22 @@ class _Record(NamedTuple):
     cells: list[str]
 
 
-def table_rows(file: IO[str], path: str) -> Iterator[tuple[dict[str, str] | BadData, int]]:
+def table_rows(
+    text: IO[str], path: str, limits: Limits
+) -> Iterator[tuple[dict[str, str] | BadData, int]]:
     """Each row or its fault, and its line. All values are text, so `007` stays as it is."""
+
+    def lines() -> Iterator[str]:
+        text.seek(0)
+        return lines_of(text, limits)
+
     # csv has only this global limit, whose default is too small for a picture in base64.
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    separator = max(_SEPARATORS, key=lambda each: _regularity(_head(file, each)))
-    head = _head(file, separator)
+    separator = max(_SEPARATORS, key=lambda each: _regularity(_head(lines, each)))
+    head = _head(lines, separator)
     header = _header(head) if head else _Record(0, [])
     names = _names(header, [row for row in head if row.line > header.line])
-    for line, cells in _records(file, separator, _quoting(file, separator)):
+    for line, cells in _records(lines, separator, _quoting(lines, separator)):
         if line < header.line:
             message = (
                 f"{path}: line {line} is taken for a title, and line {header.line} for the header"
@@ -49,10 +59,9 @@ def table_rows(file: IO[str], path: str) -> Iterator[tuple[dict[str, str] | BadD
             yield {name or f"column {n}": cell for n, (name, cell) in row if name or cell}, line
 
 
-def _records(file: IO[str], separator: str, quotes: bool, strict: bool = True) -> Iterator[_Record]:
-    file.seek(0)
+def _records(lines: _Lines, separator: str, quotes: bool, strict: bool = True) -> Iterator[_Record]:
     reader = csv.reader(
-        file,
+        lines(),
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -69,23 +78,23 @@ def _records(file: IO[str], separator: str, quotes: bool, strict: bool = True) -
         raise BadData(f"line {line}: the CSV is cut short or wrongly quoted ({error})") from None
 
 
-def _quoting(file: IO[str], separator: str) -> bool:
+def _quoting(lines: _Lines, separator: str) -> bool:
     """Spreadsheets quote the cells of a TSV. In most others, a quotation mark is plain text."""
     if separator != "\t":
         return True
     try:
-        quoted = Counter(len(cells) for _, cells in _records(file, separator, quotes=True))
+        quoted = Counter(len(cells) for _, cells in _records(lines, separator, quotes=True))
     except BadData:
         return False
     # If each line is a whole row, two stray marks must not make one cell of all between them.
-    plain = Counter(len(cells) for _, cells in _records(file, separator, quotes=False))
+    plain = Counter(len(cells) for _, cells in _records(lines, separator, quotes=False))
     return not (len(plain) == 1 and 1 not in plain and plain.total() > quoted.total())
 
 
-def _head(file: IO[str], separator: str) -> list[_Record]:
+def _head(lines: _Lines, separator: str) -> list[_Record]:
     head: list[_Record] = []
     with contextlib.suppress(BadData):
-        records = _records(file, separator, quotes=True, strict=False)
+        records = _records(lines, separator, quotes=True, strict=False)
         head.extend(itertools.islice(records, _ROWS_TO_JUDGE))
     return head
 

@@ -20,6 +20,7 @@ from ...io.text import (
     decode_text,
     encoding_of,
     parse_json,
+    read_whole,
     refuse_lfs_pointer,
     refuse_repeated_keys,
 )
@@ -99,7 +100,7 @@ def _rows_of(file: IO[bytes], in_place: bool, path: str, limits: Limits) -> Iter
     if not start.lstrip().startswith((b"{", b"[")) and not _NAMED_JSON.search(path):
         if not any(objects):
             with io.TextIOWrapper(file, "utf-8-sig") as text:
-                yield from itertools.starmap(_encoded, table_rows(text, path))
+                yield from itertools.starmap(_encoded, table_rows(text, path, limits))
             return
         rows = _lines(file, in_place, limits)
     # An array, or objects of several lines each. A bad first row does not make it one.
@@ -158,7 +159,7 @@ def _lines(file: IO[bytes], in_place: bool, limits: Limits) -> Iterator[ScannedR
 
 
 def _document(file: IO[bytes], limits: Limits) -> Iterator[ScannedRow]:
-    text = decode_text(file.read())
+    text = decode_text(read_whole(file, limits, "member_bytes"))
     check_depth(text, limits)
     for row, line in elements(text):
         yield ScannedRow(row.encode("utf-8", "surrogatepass"), line)

@@ -11,8 +11,7 @@ from ...core.limits import DEFAULT_LIMITS
 from ...core.masking import mask
 from ...core.urls import local_path, name_parts
 from ...io.opening import Transport
-from ...io.remote.connection import BLOCK
-from ...io.text import parse_json
+from ...io.text import parse_json, read_whole
 
 CountsSpec: TypeAlias = int | Sequence[int] | Mapping[str, int] | str | os.PathLike[str] | None
 SIZES_FILE = "sizes.json"
@@ -77,7 +76,7 @@ def read_object(url: str, transport: Transport) -> dict[str, Any]:
     try:
         stream = transport.open(url, 0, CancelScope(), is_tar=False)
         try:
-            data = b"".join(iter(lambda: stream.read(BLOCK), b""))
+            data = read_whole(stream, DEFAULT_LIMITS, "member_bytes")
         finally:
             stream.close()
         content = parse_json(data, DEFAULT_LIMITS)

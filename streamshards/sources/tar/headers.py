@@ -44,7 +44,7 @@ def pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Those that bear on a member's name or bytes."""
     at = 0
     while at < len(data) and data[at]:
-        digits = data[at : at + 12].partition(b" ")[0]
+        digits = data[at : at + 64].partition(b" ")[0]
         end = at + int(digits) if digits.isdigit() else at
         key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
         if not equals or end > len(data) or not value.endswith(b"\n"):
@@ -57,6 +57,7 @@ def pax_records(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def pax_size(stated: bytes) -> int:
-    if not stated.isdigit() or len(stated) > 19:
+    digits = stated.lstrip(b"0")
+    if not stated.isdigit() or len(digits) > 19:
         raise BadData(f"a PAX header is damaged: it gives the size {stated[:40]!r}")
-    return int(stated)
+    return int(digits or b"0")

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import BadData, ConfigError, describe
-from ...core.masking import mask
+from ...core.limits import DEFAULT_LIMITS, Limits
+from ...core.masking import mask, shortened
 from ...core.members import find_field
 from ...core.url_identity import url_identity
 from ...core.urls import as_path, is_table_name, local_path
@@ -28,15 +29,20 @@ from ...io.sorted_pairs import (
     mapped,
     write_sorted,
 )
-from ...io.tables import batches_of, check_columns, open_table
-from ...io.text import encoding_of, refuse_lfs_pointer
+from ...io.tables import batches_of, check_columns, open_table, values_of
+from ...io.text import encoding_of, lines_of, refuse_lfs_pointer
 from ...sources.manifest.csv_rows import table_rows
 
 # Hashes and UUIDs are the same in either letter case. Here as a text, since `align` uses it too.
 HEX_ID = "[0-9a-fA-F]{32,}|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _HEX_ID, _UID = re.compile(HEX_ID), re.compile("[0-9a-fA-F]{32}")
 _SPOILED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+")
-_AT_ONCE = 1 << 16
+_AT_ONCE, _LONGEST_EXAMPLE = 1 << 16, 200
+# A line with separators may be one id, such as a URL, or several. It is taken whole, and its parts
+# are stored after this mark, which also stands alone in a table that has any.
+_PART = "\0"
+_SEPARATOR, _DIGIT = re.compile("[,;|]"), re.compile("[0-9]")
+_QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 def plain_id(text: str, is_number: bool = False) -> str:
@@ -55,15 +61,28 @@ class IdTable:
     """`example` is its first id, or None if it is empty."""
 
     def __init__(self, pairs: Any, example: str | int | None, holds_uids: bool = False) -> None:
-        self._pairs, self.example, self._holds_uids = SortedPairs(pairs), example, holds_uids
+        self._pairs, self._holds_uids = SortedPairs(pairs), holds_uids
+        self.example = shortened(example, _LONGEST_EXAMPLE) if isinstance(example, str) else example
+        self._has_parts = self._holds(_PART)
 
     def __contains__(self, text: str) -> bool:
         if not self._holds_uids:
             # The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros.
             forms = {plain_id(text), plain_id(text, is_number=True)}
-            return any(struct.unpack("<QQ", hash_of(form)) in self._pairs for form in forms)
+            if any(map(self._holds, forms)):
+                return True
+            if self._has_parts and text and any(self._holds(_PART + form) for form in forms):
+                raise ConfigError(
+                    f"the file of ids has {shortened(text, _LONGEST_EXAMPLE)!r} on a line with "
+                    "more, between commas or the like. Write one id to a line, or name the columns "
+                    "in a header. If that whole line is one id, put it in double quotes"
+                )
+            return False
         digits = text.replace("-", "")
         return bool(_UID.fullmatch(digits)) and divmod(int(digits, 16), 1 << 64) in self._pairs
+
+    def _holds(self, form: str) -> bool:
+        return struct.unpack("<QQ", hash_of(form)) in self._pairs
 
 
 def table_of_collection(ids: Any) -> IdTable:
@@ -75,7 +94,7 @@ def table_of_collection(ids: Any) -> IdTable:
     return IdTable(pairs[np.lexsort((pairs["f1"], pairs["f0"]))], next(iter(values), None))
 
 
-def table_of_file(url: str, field: str) -> IdTable:
+def table_of_file(url: str, field: str, limits: Limits = DEFAULT_LIMITS) -> IdTable:
     try:
         with SeekableFile(url, Transport()) as file:
             version = ascii(file.head())
@@ -87,12 +106,13 @@ def table_of_file(url: str, field: str) -> IdTable:
                     lambda out: shutil.copyfileobj(file, out, PIECE),
                 )
                 path = str(copy)
-        return _table_in(os.path.realpath(path), url.partition("?")[0].lower(), field, version)
+        name = url.partition("?")[0].lower()
+        return _table_in(os.path.realpath(path), name, field, version, limits)
     except (BadData, OSError, ValueError) as error:
         raise ConfigError(mask(f"cannot read the ids in {url}: {describe(error)}")) from None
 
 
-def _table_in(path: str, name: str, field: str, version: str) -> IdTable:
+def _table_in(path: str, name: str, field: str, version: str, limits: Limits) -> IdTable:
     with open(path, "rb") as file:
         refuse_lfs_pointer(start := file.read(64))
     if not start:
@@ -105,10 +125,11 @@ def _table_in(path: str, name: str, field: str, version: str) -> IdTable:
     elif is_table_name(name) or start.startswith(b"PAR1"):
         values = _column_of_parquet(path, field)
     else:
-        values = _in_text(path, encoding_of(start), field)
+        values = _in_text(path, encoding_of(start), field, limits)
     values = _checked(values)
     first = list(itertools.islice(values, 1))
     blocks = _hashed(itertools.chain(first, values))
+    version += " with parts"  # a table that 0.2.0 made has none
     table = cached_file("ids", f"{path} {field}", version, lambda out: write_sorted(blocks, out))
     return IdTable(mapped(table), next(iter(first), None))
 
@@ -137,6 +158,8 @@ def _first_uid(pairs: Any) -> str | None:
 
 
 def _values_in(array: Any) -> Iterator[Any]:
+    if not array.size:  # of any type: NumPy makes floats of an empty list
+        return iter(())
     if array.ndim != 1 or array.dtype.kind not in "iuSUO":
         kinds = "a list of texts, whole numbers or u8,u8 pairs"
         raise BadData(f"the ids must be {kinds}, not {array.dtype} of shape {array.shape}")
@@ -145,8 +168,10 @@ def _values_in(array: Any) -> Iterator[Any]:
 
 def _column_of_parquet(path: str, field: str) -> Iterator[Any]:
     with open_table(as_path(path), Transport()) as table:
+        if not table.metadata.num_rows:
+            return
         for batch in batches_of(table, [_column(table.schema_arrow.names, field)], _AT_ONCE):
-            yield from batch.column(0).drop_null().to_pylist()
+            yield from (value for value in values_of(batch.column(0)) if value is not None)
 
 
 def _column(names: list[str], field: str) -> str:
@@ -155,31 +180,42 @@ def _column(names: list[str], field: str) -> str:
     return found
 
 
-def _in_text(path: str, encoding: str, field: str) -> Iterator[str]:
+def _in_text(path: str, encoding: str, field: str, limits: Limits) -> Iterator[str]:
     """A table if one of its first lines names the field among others. Else an id to a line."""
     names = {"__key__", "key"} if field == "__key__" else {field.lower()}
     with open(path, encoding=encoding, newline="") as file:
-        head = [_cells(line) for line in itertools.islice(file, 20)]
+        head = [_cells(line) for line in itertools.islice(lines_of(file, limits), 20)]
         if any(len(cells) > 1 and names & set(map(str.lower, cells)) for cells in head):
-            for row, line in table_rows(file, path):
+            for row, line in table_rows(file, path, limits):
                 if isinstance(row, BadData):
                     raise BadData(f"line {line}: {row}")
                 yield _unspoiled(row[_column(list(row), field)], line)
             return
         file.seek(0)
         is_table = not path.lower().endswith(".txt") and all(len(each) != 1 for each in head)
-        for line, text in enumerate(file, 1):
+        for line, text in enumerate(lines_of(file, limits), 1):
             whole = text.partition(" # ")[0].strip(" \t\r\n\x1a\ufeff\xa0")
             text = whole.strip(" \t,;")
             if "\0" in text:
                 raise BadData("it is binary, or UTF-16 with no byte-order mark")
             if "\t" in text or (text and is_table):
                 raise BadData(f"line {line} has several columns, and none is named {field!r}")
-            if text[:1] == text[-1:] == '"':
+            if is_quoted := bool(_QUOTED.fullmatch(text)):
                 text = text[1:-1].replace('""', '"')
-            if text and not text.startswith("#") and text.lower() not in names:
+            if text not in ("", "[]") and not text.startswith("#") and text.lower() not in names:
                 yield _unspoiled(text, line)
                 yield from [whole] if whole != text and "/" in text else ()  # a URL may end so
+                yield from () if is_quoted else (_PART + part for part in _parts_of(text))
+
+
+def _parts_of(line: str) -> list[str]:
+    """Nothing for what can only be one id. Spaces part numbers, and not the words of a name."""
+    parts = _SEPARATOR.split(line)
+    if len(parts) == 1 and line[0] + line[-1] != "[]":
+        parts = line.split()
+        if len(parts) == 1 or not all(map(_DIGIT.search, parts)):
+            return []
+    return ["", *(plain_id(part.strip(" []{}()'\"")) for part in parts)]
 
 
 def _cells(line: str) -> list[str]:
@@ -196,6 +232,8 @@ def _unspoiled(text: str, line: int) -> str:
 
 def _checked(values: Iterable[Any]) -> Iterator[str | int]:
     for value in values:
+        if isinstance(value, BadData):
+            raise value
         if isinstance(value, bytes):
             value = id_in_bytes(value)
         if isinstance(value, int | np.integer):
