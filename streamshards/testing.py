@@ -39,14 +39,20 @@ class _Run(NamedTuple):
 
 
 def check_resume(
-    pipeline: Pipeline, *, world_sizes: Sequence[int] = (1, 2, 3), **loader_arguments: Any
+    pipeline: Pipeline, *, world_sizes: Sequence[int] | None = None, **loader_arguments: Any
 ) -> None:
     """Stops one epoch at every step, and resumes it on each of the world sizes.
 
     The same world size must go on item for item. Another must deliver just the samples that are
     left, or refuse the state. An AssertionError names the first step that differs. The time grows
     with the square of the steps, so give it little data.
+
+    The world sizes are 1, 2 and 3 by default. With `lanes=N` among the loader's arguments they
+    are those that divide N, and on each of them every lane must go on item for item.
     """
+    lanes = loader_arguments.get("lanes")
+    if world_sizes is None:
+        world_sizes = (1, 2, 3) if lanes is None else _divisors(check_int("lanes", lanes))
     sizes = list(dict.fromkeys(check_int("a world size", size) for size in world_sizes))
     if not sizes or {"rank", "world_size", "group"} & loader_arguments.keys():
         raise ConfigError("check_resume plays all ranks itself: give it one or more world_sizes")
@@ -55,10 +61,18 @@ def check_resume(
         for loaders in worlds:
             for loader in loaders:
                 _check_same_layout(loader)
+        if lanes:
+            for before, after in itertools.permutations(worlds, 2):
+                _check_lanes(before, after)
+            return
     with _loaders(_before_grouping(pipeline._recipe), sizes, arguments) as worlds:
         for before, after in itertools.permutations(worlds, 2):
             with contextlib.suppress(FixedLayoutError):
                 _check_rescale(before, after)
+
+
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 def _before_grouping(recipe: Recipe) -> Recipe:
@@ -90,7 +104,7 @@ def _loaders(
 
 def _unbroken(loader: Loader) -> _Run:
     with contextlib.suppress(TypeError):
-        if loader._engine.node.length(loader._engine.context(0)) == math.inf:
+        if loader._engine.node.length(loader._engine.contexts(0)[0]) == math.inf:
             raise ConfigError("check_resume needs an end: add take(), or pass epoch_samples=")
     loader.set_epoch(1)  # so that epoch 0 starts anew, whatever the loader has done
     loader.set_epoch(0)
@@ -108,10 +122,34 @@ def _check_same_layout(loader: Loader) -> None:
     run = _unbroken(loader)
     for done, state in enumerate(run.states):
         how = f"{_who(loader)}, resumed after step {done}"
-        pairs = itertools.zip_longest(run.steps[done:], _resumed(loader, state, done, how))
-        for number, (expected, got) in enumerate(pairs, done + 1):
-            if expected != got:
-                raise AssertionError(f"step {number} differs on {how}: {_compared(expected, got)}")
+        _check_goes_on(loader, state, run.steps[done:], done, how)
+
+
+def _check_lanes(before: list[Loader], after: list[Loader]) -> None:
+    runs, others = ([_unbroken(loader) for loader in world] for world in (before, after))
+    for done in range(max(len(run.states) for run in runs)):
+        states = [run.states[min(done, len(run.steps))] for run in runs]
+        given = {lane: steps for state in states for lane, steps in _lane_steps(state).items()}
+        for loader, run in zip(after, others):
+            how = f"{_who(loader)}, resumed after step {done} of world size {len(before)}"
+            rest = [
+                step
+                for step, state, later in zip(run.steps, run.states, run.states[1:])
+                for lane, steps in _lane_steps(later).items()
+                if steps > max(given[lane], _lane_steps(state)[lane])
+            ]
+            _check_goes_on(loader, states, rest, len(run.steps) - len(rest), how)
+
+
+def _lane_steps(state: Any) -> dict[int, int]:
+    return {lane["rank"]: lane["steps"] for lane in state["lanes"]}
+
+
+def _check_goes_on(loader: Loader, state: Any, rest: list[_Step], done: int, how: str) -> None:
+    pairs = itertools.zip_longest(rest, _resumed(loader, state, done, how))
+    for number, (expected, got) in enumerate(pairs, done + 1):
+        if expected != got:
+            raise AssertionError(f"step {number} differs on {how}: {_compared(expected, got)}")
 
 
 def _check_rescale(before: list[Loader], after: list[Loader]) -> None:

@@ -15,6 +15,9 @@ class Resumable:
 
     The loader has split the data already. This is no DataLoader, so `accelerator.prepare` leaves
     it alone; one around `pipeline.dataset()` would be split again, or read on rank 0 only.
+
+    `load_state` also restores Accelerate's count of accumulated batches. With `lanes` on another
+    world size, set `accelerator.step = 0` after it, so that each update has one global batch.
     """
 
     def __init__(self, loader: Loader) -> None:

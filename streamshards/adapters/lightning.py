@@ -86,6 +86,20 @@ class Feed(lightning.Callback):
             return {"ranks": self._restored} if self._restored else {}
         return {"ranks": gather_states(self.loader, self._trained)}
 
+    def on_load_checkpoint(
+        self, trainer: lightning.Trainer, module: Any, checkpoint: dict[str, Any]
+    ) -> None:
+        """Lightning accumulates gradients by this rank's count of batches in the epoch.
+
+        With lanes on another world size, that count must be what it would have been there.
+        """
+        states = checkpoint.get("callbacks", {}).get(self.state_key, {}).get("ranks")
+        if self._options.get("lanes") and states and "world_size" in states[0]:
+            counts = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+            done = counts["processed"]
+            more = done * states[0]["world_size"] // self.loader.world_size - done
+            counts.update({name: max(0, count + more) for name, count in counts.items()})
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict["ranks"]
 

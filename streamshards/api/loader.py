@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from tqdm.auto import tqdm
 
-from ..contracts.position import StoredPosition
+from ..contracts.position import State, StoredPosition
 from ..contracts.recipe import Recipe
 from ..core.errors import ConfigError, Skip, StateError, check_int
 from ..distributed.devices import device_for_objects
@@ -18,23 +18,23 @@ from ..operators.shuffle import Shuffle
 from ..runtime.engine import Engine
 from ..runtime.epoch_run import EpochRun, Shard
 from ..runtime.options import Options
-from ..runtime.state import Progress, dump_state, load_state
+from ..runtime.state import LaneProgress, Progress, dump_state, load_state
 
 
 class Loader:
     """Runs a pipeline. Made by `pipeline.loader()`; use it in a `with` block, or `close` it.
 
-    The order depends on the data, the recipe, the seed, the epoch, the rank and the world size,
-    and on nothing else. Each whole pass moves the epoch on. A new `iter()` cancels the last and
-    starts the epoch again, except right after `load_state_dict`.
+    The order depends on the data, the recipe, the seed, the epoch, the rank, the world size
+    and the lanes, and on nothing else. Each whole pass moves the epoch on. A new `iter()` cancels
+    the last and starts the epoch again, except right after `load_state_dict`.
     """
 
     def __init__(self, recipe: Recipe, options: Options) -> None:
         self._recipe, self._options = recipe, options
         self._engine = Engine(recipe, options)
         self._progress = Progress(0)
-        # Under `epoch_samples`: the latest known place from which the epoch can be reached.
-        self._anchor = StoredPosition(None)
+        # Under `epoch_samples`: each lane's latest known place from which to reach the epoch.
+        self._anchor: list[State] = []
         self._by_shard = False
         weakref.finalize(self, self._engine.close)
 
@@ -73,13 +73,15 @@ class Loader:
         It raises if the pipeline shuffles or repeats, and it has no saved state.
         """
         recipe, urls = self._recipe, self._recipe.origin.urls
-        if not urls or recipe.has(Shuffle) or recipe.has(Repeat) or self._options.epoch_samples:
+        for_training = self._options.epoch_samples or self._options.lanes
+        if not urls or recipe.has(Shuffle) or recipe.has(Repeat) or for_training:
             raise ConfigError(
-                "by_shard() needs ss.shards or ss.source, with no shuffle, repeat or epoch_samples"
+                "by_shard() needs ss.shards or ss.source, with no shuffle, repeat, epoch_samples "
+                "or lanes"
             )
         if self._progress.restored:
             raise StateError("by_shard() cannot resume from a state; pass the shards that are left")
-        mine = [urls[n] for n in self._engine.context(self.epoch).whole_parts(len(urls))]
+        mine = [urls[n] for n in self._engine.contexts(self.epoch)[0].whole_parts(len(urls))]
         shown = tqdm(mine, unit="shard") if self._options.progress else mine
         return self._whole_epoch(self._new_run(by_shard=True).by_shard(shown), bar=False)
 
@@ -95,7 +97,7 @@ class Loader:
         epoch = check_int("epoch", epoch, 0)
         if epoch != self.epoch:
             self._engine.cancel()
-            self._anchor = self._here() if epoch > self.epoch else StoredPosition(None)
+            self._anchor = self._here() if epoch > self.epoch else []
             if epoch < self._engine.first_epoch:
                 self._engine.first_epoch = 0
             self._start_epoch(epoch)
@@ -107,9 +109,8 @@ class Loader:
             raise StateError("a by_shard() pass has no state; its finished outputs are the state")
         engine = self._engine
         engine.check_layout(self._progress)
-        return dump_state(
-            self._progress, engine.node, engine.context(self.epoch), engine.identities()
-        )
+        contexts, with_lanes = engine.contexts(self.epoch), bool(self._options.lanes)
+        return dump_state(self._progress, engine.node, contexts, engine.identities(), with_lanes)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Takes this rank's state, or the list of all ranks' states from any world size.
@@ -122,12 +123,14 @@ class Loader:
         engine = self._engine
         data = engine.identities(anew=True)
         progress, context = load_state(
-            state, engine.node, engine.context(self.epoch), data, self._options.moved
+            state, engine.node, engine.contexts(self.epoch), data, self._options.moved
         )
         engine.cancel()
         engine.first_order, engine.first_epoch = context.first_order, context.first_epoch
         self._progress, self._by_shard = progress, False
-        self._anchor = StoredPosition(None) if progress.seen or progress.deal else self._here()
+        progress.layout = self.rank, self.world_size
+        begun = any(lane.seen or lane.deal for lane in progress.lanes.values())
+        self._anchor = [] if begun else self._here()
 
     def close(self) -> None:
         """Stops all threads, commands and children. The state and the counters stay readable."""
@@ -143,14 +146,15 @@ class Loader:
         if self._recipe.has(Compose):
             raise StateError(CANNOT_RESUME)
 
-    def _here(self) -> StoredPosition:
+    def _here(self) -> list[State]:
         """Where a later epoch can go on from. Only epochs cut from one stream do."""
         continues = self._options.epoch_samples and not self._recipe.has(Compose)
-        return StoredPosition(self._progress.position.dump() if continues else None)
+        return [lane.position.dump() for lane in self._progress.lanes.values()] if continues else []
 
     def _start_epoch(self, epoch: int) -> None:
-        layout = None if self._anchor.state is None else self._progress.layout
-        self._progress = Progress(epoch, self._anchor, layout=layout)
+        layout = self._progress.layout if any(self._anchor) else None
+        self._progress = Progress(epoch, (LaneProgress(StoredPosition(at)) for at in self._anchor))
+        self._progress.layout = layout
 
     def _new_run(self, by_shard: bool) -> EpochRun:
         if not self._progress.restored:

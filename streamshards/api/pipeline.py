@@ -86,6 +86,7 @@ class Pipeline:
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
+        lanes: int | None = None,
         even: str = "auto",
         epoch_samples: int | None = None,
         on_error: str = "raise",
@@ -93,7 +94,13 @@ class Pipeline:
         progress: bool = False,
         moved: bool = False,
     ) -> Loader:
-        """The object that runs this recipe: see `Loader`, and docs/reference.md."""
+        """The object that runs this recipe: see `Loader`, and docs/reference.md.
+
+        With `lanes=N` the data is dealt to N lanes in place of the ranks, and each of W ranks
+        takes its N / W lanes in turn. So that many steps make the same global batch on every W:
+
+            loader = pipeline.batch(128).loader(lanes=8)  # 1,024 samples on 8, 4, 2 or 1 ranks
+        """
         options = Options(
             seed=seed,
             workers=workers,
@@ -102,6 +109,7 @@ class Pipeline:
             rank=rank,
             world_size=world_size,
             group=group,
+            lanes=lanes,
             even=even,
             epoch_samples=epoch_samples,
             on_error=on_error,

@@ -17,7 +17,7 @@ class Item:
     """
 
     __slots__ = (
-        *("address", "boundary", "count", "error", "key"),
+        *("address", "boundary", "count", "error", "key", "lane"),
         *("line", "position", "rows", "salt", "url", "value"),
     )
 
@@ -35,6 +35,7 @@ class Item:
         self.count = 1
         self.rows: tuple[int, int] | None = None  # of a batch: the real ones, and with padding
         self.line = 0  # in a manifest
+        self.lane = 0  # among those of this rank
         self.error: StreamShardsError | None = None
         self.boundary = False
 

@@ -38,6 +38,10 @@ class StreamContext:
     first_order: bool = False  # a state of the first release goes on in that release's order
     endless: bool = False  # `epoch_samples` will repeat whatever ends
     checking: bool = False  # for `check_resume`: operators are saved after each item
+    first_lane: bool = True  # of this rank, and so the one whose passes are counted
+    # Under `epoch_samples`: whether the stages further on leave nothing of this stream.
+    is_in_vain: Callable[[CancelScope], bool] | None = None
+    trial_rounds: int = 0  # in the reading that finds that out, an endless repeat has so many
     scope: CancelScope = field(default_factory=CancelScope)
 
     @property

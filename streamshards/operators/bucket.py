@@ -190,7 +190,7 @@ class BucketNode(Wrapper):
         self._warn_of_lost_buckets()
 
     def _warn_of_lost_buckets(self) -> None:
-        if lost := [bucket for bucket, has_batch in self._has_batch.items() if not has_batch]:
+        if lost := [bucket for bucket, has_batch in [*self._has_batch.items()] if not has_batch]:
             warnings.warn(
                 f"drop_last has dropped every sample of the buckets {reprlib.repr(lost)}, which "
                 "never filled a batch; raise hold= or the epoch's length, or keep short batches",

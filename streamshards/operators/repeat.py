@@ -19,6 +19,7 @@ from ..contracts.node import (
 from ..contracts.position import FINISHED, NestedPosition, State
 from ..contracts.recipe import Stage
 from ..contracts.stats import Stats
+from ..core.concurrency import CancelScope
 from ..core.errors import check_int
 
 # A rank with very little data can come up empty in one round and not in the next.
@@ -56,7 +57,8 @@ class RepeatNode(Wrapper):
         state = state or {"round": 0, "ahead": [], "inner": [None]}
         number, starts = state["round"], [*state["inner"], *state["ahead"]]
         empty, borrowing = state.get("empty", 0), state.get("borrowing", False)
-        while self._rounds is None or number < self._rounds:
+        rounds = self._rounds or context.trial_rounds or math.inf
+        while number < rounds:
             start = starts.pop(0) if starts else None
             empty += start is None
             found = {"round": number, "ahead": list(starts)} | (
@@ -66,7 +68,7 @@ class RepeatNode(Wrapper):
                 found | ({"empty": empty} if empty else {}),
                 ~number if borrowing else number,
             )
-            with opened(self.upstream, self._context_of(label, context), start) as chunks:
+            with opened(self.upstream, self._watched(label, context), start) as chunks:
                 for chunk in chunks:
                     for item in chunk:
                         if item.value is not None:
@@ -74,6 +76,8 @@ class RepeatNode(Wrapper):
                         if item.position is not None:
                             item.position = NestedPosition(fields, (item.position,))
                     yield chunk
+            if self._rounds is None and context.is_in_vain and context.is_in_vain(context.scope):
+                return
             borrowing = not borrowing and empty >= self.patience and self._may_borrow(context)
             if borrowing:
                 starts.insert(0, None)
@@ -81,6 +85,12 @@ class RepeatNode(Wrapper):
                 return
             else:
                 number += 1
+
+    def _watched(self, label: int, context: StreamContext) -> StreamContext:
+        inner = self._context_of(label, context)
+        if context.trial_rounds:  # fewer for each repeat within another, since they multiply
+            return replace(inner, trial_rounds=max(1, context.trial_rounds // 4))
+        return replace(inner, is_in_vain=_Trial(self.upstream, inner)) if inner.endless else inner
 
     def _may_borrow(self, context: StreamContext) -> bool:
         in_mix = "part" in context.path and not context.first_order
@@ -147,6 +157,30 @@ class RefillNode(RepeatNode):
     def _round(self, number: int, context: StreamContext) -> StreamContext:
         # Until a part first runs out, the order is that of a mix that ends.
         return context.below("round", number) if number else context
+
+
+class _Trial:
+    """Tells an endless repeat inside a round whether the stages after it leave nothing.
+
+    Such a round would never end, and never give anything. Items that are held back cannot be
+    told from those that are lost, so this reads a finite copy of the round up to its first value.
+    The answer depends on no position, and so is the same after a resume.
+    """
+
+    def __init__(self, node: Node, context: StreamContext) -> None:
+        self._node, self._context = node, context
+        self._gives_nothing: bool | None = None
+
+    def __call__(self, scope: CancelScope) -> bool:
+        if self._context.is_in_vain and self._context.is_in_vain(scope):
+            return True
+        if self._gives_nothing is None:
+            finite = replace(
+                self._context, filler=True, trial_rounds=_EMPTY_ROUNDS, is_in_vain=None, scope=scope
+            )
+            with opened(self._node, finite, None) as chunks:
+                self._gives_nothing = all(item.value is None for chunk in chunks for item in chunk)
+        return self._gives_nothing
 
 
 def _own_rest(state: State) -> State:

@@ -3,10 +3,10 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..contracts.node import StreamContext, unknown_length
-from ..contracts.position import State
 from ..contracts.recipe import Recipe
 from ..contracts.stats import Stats
 from ..core.concurrency import CancelScope
@@ -15,6 +15,7 @@ from ..core.errors import ConfigError, StateError
 from ..distributed.ranks import Ranks, find_ranks
 from ..operators.shuffle import Shuffle
 from ..transforms.cuda_streams import SideStream
+from .lanes import LaneStart
 from .options import Options
 from .planner import Planner
 from .policy import Policy
@@ -40,6 +41,8 @@ class Engine:
         self._ranks: Ranks | None = None
         self._identities: dict[str, Identity] | None = None
         self._owner = os.getpid()
+        if options.lanes:
+            self.contexts(0)  # refuses lanes that do not fit
 
     @property
     def ranks(self) -> Ranks:
@@ -49,9 +52,14 @@ class Engine:
         return self._ranks
 
     @property
-    def own_parts(self) -> int:
+    def all_lanes(self) -> int:
+        """Of all ranks. Without `lanes`, each rank is one."""
+        return self.options.lanes or self.ranks.world_size
+
+    @property
+    def parts_a_lane(self) -> int:
         parts = sum(len(origin.urls) for origin in self.recipe.all_origins())
-        return -(-parts // self.ranks.world_size)
+        return -(-parts // self.all_lanes)
 
     def workers(self) -> int:
         wanted = self.options.workers
@@ -83,10 +91,11 @@ class Engine:
             raise ConfigError(
                 'even="pad" needs a process group: start one, and omit rank= or add group='
             )
-        return even == "pad" or (even == "auto" and grouped and self.recipe.shuffles)
+        can_agree = grouped or (bool(self.options.lanes) and self.ranks.world_size == 1)
+        return even == "pad" or (even == "auto" and can_agree and self.recipe.shuffles)
 
     def warn_of_fixed_shares(self) -> None:
-        repeats = self.options.epoch_samples and self.ranks.world_size > 1
+        repeats = self.options.epoch_samples and self.all_lanes > 1
         has_shards = any(len(origin.urls) > 1 for origin in self.recipe.all_origins())
         if repeats and has_shards and not self.recipe.has(Shuffle):
             warnings.warn(
@@ -95,11 +104,23 @@ class Engine:
                 stacklevel=1,
             )
 
-    def context(self, epoch: int) -> StreamContext:
-        ranks = self.ranks
-        return StreamContext(
-            rank=ranks.rank,
-            world_size=ranks.world_size,
+    def contexts(self, epoch: int) -> list[StreamContext]:
+        """Those of this rank's lanes. The nodes take each lane for a rank."""
+        (rank, world_size, _), lanes = self.ranks, self.all_lanes
+        if lanes % world_size:
+            raise ConfigError(
+                f"lanes={lanes} cannot be dealt equally to {world_size} ranks; choose a multiple "
+                "of every world size that the run will have"
+            )
+        origins = self.recipe.all_origins()
+        if lanes > world_size and any(each.presplit or each.owns_order for each in origins):
+            raise ConfigError(
+                "a sampler or a presplit source gives a rank's samples, so it cannot be dealt to "
+                "lanes; leave the split to the loader, or omit lanes="
+            )
+        first = StreamContext(
+            rank=rank,
+            world_size=lanes,
             seed=self.options.seed,
             epoch=epoch,
             worker=self.options.worker,
@@ -109,25 +130,30 @@ class Engine:
             first_epoch=self.first_epoch,
             checking=self.options.checking,
         )
+        others = range(rank + world_size, lanes, world_size)
+        return [first, *(replace(first, rank=lane, first_lane=False) for lane in others)]
 
     def length(self, epoch: int) -> int:
-        context = self.context(epoch)
-        ranks = range(context.world_size) if self.pads else [context.rank]
+        own = self.contexts(epoch)
         if self.pads and any(origin.presplit for origin in self.recipe.all_origins()):
             raise unknown_length("other ranks' presplit sources may be longer, and this one pads")
-        length = max(self.node.length(replace(context, rank=rank)) for rank in ranks)
+        if self.pads:
+            everyone = (replace(own[0], rank=lane) for lane in range(self.all_lanes))
+            length = len(own) * max(map(self.node.length, everyone))
+        else:
+            length = sum(map(self.node.length, own))
         if length == math.inf:
             raise unknown_length("the stream is endless")
         return int(length)
 
-    def open_stream(self, context: StreamContext, state: State) -> Prefetch:
-        depth = self.options.prefetch if self.pool.workers else 0
+    def open_stream(self, starts: Sequence[LaneStart], prefetches: bool = True) -> Prefetch:
+        depth = self.options.prefetch if self.pool.workers and prefetches else 0
         if any(each.type in ("mps", "xpu") for each in self.pool.devices.values()):
             depth = 0  # there is no side stream for these, and MPS is not safe across threads
         gpu = next((each for each in self.pool.devices.values() if each.type == "cuda"), None)
         if depth and gpu is not None and (self._copies is None or self._copies.device != gpu):
             self._copies = SideStream(gpu)
-        return Prefetch(self.node, context, state, depth, self._copies, self.stats)
+        return Prefetch(self.node, starts, depth, self._copies, self.stats)
 
     def cancel(self) -> None:
         """Ends the pass that is running."""

@@ -2,20 +2,24 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..contracts.item import Item
+from ..contracts.node import StreamContext
 from ..core.concurrency import Cancelled
 from ..core.errors import ShardError, Skip, StreamShardsError
 from ..distributed.ranks import warn_of_unsplit_tasks
 from ..distributed.step_sync import StepSync
 from .engine import Engine
 from .fillers import fillers
+from .lanes import LaneStart, next_lane
 from .policy import log_total
 from .prefetch import Prefetch
-from .state import Progress
+from .state import LaneProgress, Progress
 from .validity import UNMARKED, mark_filler, mark_real
 
 
@@ -28,17 +32,29 @@ class Shard:
     skipped: list[Skip] = field(default_factory=list)
 
 
+class _Lane:
+    """`seen` and `skipped` run ahead of the `progress` while earlier samples are held back."""
+
+    def __init__(self, progress: LaneProgress) -> None:
+        self.progress, self.seen, self.skipped = progress, progress.seen, progress.skipped
+        self.broken: set[str] = set()
+        self.fillers: Generator[Item, None, None] | None = None
+        self.filler_stream: Prefetch | None = None
+
+
 class EpochRun:
     """Making one cancels the last. It keeps `progress` at what has been delivered."""
 
     def __init__(self, engine: Engine, progress: Progress) -> None:
         self._engine, self._progress = engine, progress
         self._stream, engine.kept_stream = engine.kept_stream, None
-        self._filler_stream: Prefetch | None = None
+        self._contexts: list[StreamContext] = []
+        self._lanes: list[_Lane] = []
         self._sync: StepSync | None = None
-        self._seen, self._skipped, self._steps = progress.seen, progress.skipped, 0
-        self._at_boundary = self._cancelled = self._pads = False
-        self._batched, self._broken = engine.recipe.is_batched, set[str]()
+        self._steps = self._boundaries = 0
+        self._cancelled = self._pads = False
+        self._batched = engine.recipe.is_batched
+        self._last: Any = None  # to pad with, if the data cannot be read again
         engine.cancel()
         self._withdraw = engine.running.register(self._cancel)
 
@@ -48,10 +64,11 @@ class EpochRun:
             self._pads = engine.pads
             if self._pads and engine.ranks.world_size > 1:
                 self._sync = self._sync_steps()
-            values = self._up_to_boundary(self._open(pad=self._pads))
-            yield from self._evened(values) if self._pads else values
-            if self._skipped and not self._steps and not resumed:
-                raise engine.policy.nothing_left(self._skipped)
+            yield from self._up_to_boundary(self._open(pad=self._pads))
+            if self._pads:
+                yield from self._padding_at_the_end()
+            if (skipped := self._skipped) and not self._steps and not resumed:
+                raise engine.policy.nothing_left(skipped)
             if engine.options.epoch_samples:
                 engine.kept_stream, self._stream = self._stream, None
 
@@ -59,120 +76,160 @@ class EpochRun:
         with self._running():
             stream = self._open(by_shard=True)
             for shard in map(Shard, urls):
-                self._at_boundary = False
+                self._boundaries = 0
                 # Closed before the next, so that it can never give another shard's batches.
                 with contextlib.closing(self._up_to_boundary(stream, shard)) as batches:
                     yield shard, batches
                 for _ in self._up_to_boundary(stream):  # what the consumer left of the shard
                     pass
-                if not self._at_boundary:
+                if not self._boundaries:
                     break
+
+    @property
+    def _skipped(self) -> int:
+        return sum(lane.skipped for lane in self._lanes)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         self._check_not_cancelled()
         self._progress.restored = False
         self._engine.begin(self._progress)
+        self._contexts = self._engine.contexts(self._progress.epoch)
+        self._lanes = [_Lane(self._progress.lanes[n]) for n in range(len(self._contexts))]
         self._engine.stats.time_pass(running=True)
         try:
             yield
             self._check_not_cancelled()
         finally:
-            log_total(self._skipped, self._seen)
+            log_total(self._skipped, sum(lane.seen for lane in self._lanes))
             if not self._cancelled:
                 self._withdraw()
                 self._stop()
 
     def _open(self, pad: bool = False, by_shard: bool = False) -> Prefetch:
-        engine, progress = self._engine, self._progress
+        engine = self._engine
         if self._stream is None:
             warn_of_unsplit_tasks(engine.options.rank, engine.options.world_size)
             engine.warn_of_fixed_shares()
             engine.pool.prepare(engine.recipe.targets, engine.workers())
-            context = replace(engine.context(progress.epoch), pad=pad, by_shard=by_shard)
-            self._stream = engine.open_stream(context, progress.position.dump())
+            starts = [
+                LaneStart(
+                    replace(context, pad=pad, by_shard=by_shard),
+                    lane.progress.position.dump(),
+                    lane.progress.steps,
+                )
+                for context, lane in zip(self._contexts, self._lanes)
+            ]
+            self._stream = engine.open_stream(starts)
         return self._stream
 
     def _up_to_boundary(
         self, stream: Prefetch, shard: Shard | None = None
     ) -> Generator[Any, None, None]:
-        progress, stats, broken = self._progress, self._engine.stats, False
-        while not self._at_boundary and (stream.pending or self._refill(stream)):
+        lanes, stats, broken = self._lanes, self._engine.stats, False
+        while self._boundaries < len(lanes) and (stream.pending or self._refill(stream)):
             item = stream.pending.pop()
-            self._seen += item.count
+            lane = lanes[item.lane]
+            # A lane whose turn comes before this one's has ended.
+            while self._pads and item.value is not None and self._next_lane() != item.lane:
+                yield self._padding(is_needed=True)
+                self._check_not_cancelled()
+            lane.seen += item.count
             if item.error:
-                record = self._engine.policy.skip(item.error, self._skipped + 1, self._seen)
-                self._skipped += 1
-                if isinstance(item.error, ShardError):
-                    broken = True
-                    self._broken.add(item.url)
-                    self._engine.policy.check_broken(
-                        len(self._broken), self._engine.own_parts, item.error
-                    )
+                record = self._judge(item, lane)
+                broken |= isinstance(item.error, ShardError)
                 if shard:
                     shard.skipped.append(record)
             if item.position is not None:
+                progress = lane.progress
                 progress.position = item.position
-                progress.seen, progress.skipped = self._seen, self._skipped
+                progress.seen, progress.skipped = lane.seen, lane.skipped
             if item.value is not None:
-                self._steps += 1
-                stats.steps += 1
                 stats.delivered += item.count
-                if self._pads and not mark_real(item, self._batched) and stats.padded_rows:
-                    warnings.warn(UNMARKED, stacklevel=1)
+                if self._pads:
+                    if not mark_real(item, self._batched) and stats.padded_rows:
+                        warnings.warn(UNMARKED, stacklevel=1)
+                    if isinstance(item.value, dict):
+                        self._last = copy.copy(item.value)
+                self._count_step(lane, is_needed=True)
                 value, item.value = item.value, None
                 yield value
                 del value
             elif item.boundary:
-                self._at_boundary = True
+                self._boundaries += 1
             elif not item.error:
                 stats.filtered += item.count
         if shard:
-            shard.complete = self._at_boundary and not broken
+            shard.complete = bool(self._boundaries) and not broken
+
+    def _judge(self, item: Item, lane: _Lane) -> Skip:
+        assert item.error
+        policy = self._engine.policy
+        record = policy.skip(item.error, lane.skipped + 1, lane.seen)
+        lane.skipped += 1
+        if isinstance(item.error, ShardError):
+            lane.broken.add(item.url)
+            policy.check_broken(len(lane.broken), self._engine.parts_a_lane, item.error)
+        return record
 
     def _refill(self, stream: Prefetch) -> bool:
         self._check_not_cancelled()
-        self._progress.position.settle()
+        for lane in self._lanes:
+            lane.progress.position.settle()
         try:
             return stream.refill()
         except Cancelled:
             raise _cancelled() from None
 
-    def _evened(self, values: Iterator[Any]) -> Generator[Any, None, None]:
-        """The values, then repeats for as long as any rank has data."""
-        sync, stats, last = self._sync, self._engine.stats, None
-        for value in values:
-            if sync:
-                sync.has_data_for(self._steps)
-            last = copy.copy(value) if isinstance(value, dict) else last
-            yield value
-        with contextlib.closing(fillers(self._open_again, last, self._progress.padded)) as repeats:
-            while sync and sync.anyone_has_data_for(self._steps + 1):
-                filler = next(repeats)
-                if not mark_filler(filler):
-                    warnings.warn(UNMARKED, stacklevel=1)
-                self._steps += 1
-                self._progress.padded += 1
-                stats.steps += 1
-                stats.padded_steps += 1
-                yield filler.value
-                self._check_not_cancelled()
+    def _count_step(self, lane: _Lane, is_needed: bool) -> None:
+        """The other ranks must keep up with a step that `is_needed`."""
+        self._steps += 1
+        self._engine.stats.steps += 1
+        lane.progress.steps += 1
+        if self._sync and is_needed:
+            self._sync.has_data_for(self._steps)
 
-    def _open_again(self, own: bool) -> Prefetch:
-        context = self._engine.context(self._progress.epoch)
-        context = replace(context, pad=True, filler=True, skipping=True)
+    def _next_lane(self) -> int:
+        return next_lane([lane.progress.steps for lane in self._lanes], range(len(self._lanes)))
+
+    def _padding_at_the_end(self) -> Generator[Any, None, None]:
+        """Until this rank's lanes are level, and then for as long as any rank goes on."""
+        while len({lane.progress.steps for lane in self._lanes}) > 1:
+            yield self._padding(is_needed=True)
+            self._check_not_cancelled()
+        while self._sync and self._sync.anyone_has_data_for(self._steps + 1):
+            yield self._padding(is_needed=False)
+            self._check_not_cancelled()
+
+    def _padding(self, is_needed: bool) -> Any:
+        """A repeat from the lane whose turn it is."""
+        lane = self._lanes[place := self._next_lane()]
+        if lane.fillers is None:
+            open_again = functools.partial(self._open_again, place)
+            lane.fillers = fillers(open_again, self._last, lane.progress.padded)
+        if not mark_filler(filler := next(lane.fillers)):
+            warnings.warn(UNMARKED, stacklevel=1)
+        lane.progress.padded += 1
+        self._engine.stats.padded_steps += 1
+        self._count_step(lane, is_needed)
+        return filler.value
+
+    def _open_again(self, place: int, own: bool) -> Prefetch:
+        context = replace(self._contexts[place], pad=True, filler=True, skipping=True)
         context = context if own else replace(context, rank=0, world_size=1)
-        self._filler_stream = self._engine.open_stream(context, None)
-        return self._filler_stream
+        # Several lanes would each keep batches ready, perhaps on the device.
+        stream = self._engine.open_stream([LaneStart(context)], prefetches=len(self._lanes) == 1)
+        self._lanes[place].filler_stream = stream
+        return stream
 
     def _sync_steps(self) -> StepSync:
         engine = self._engine
         chain = ".".join(stage.name for stage in engine.recipe.all_stages())
         sizes = [origin.size_on_all_ranks() or "" for origin in engine.recipe.all_origins()]
         split = f"seed {engine.options.seed}, epoch {self._progress.epoch} and {', '.join(sizes)}"
-        return StepSync.of_group(
-            engine.ranks.group, chain, split if all(sizes) else "its own split"
-        )
+        split = split if all(sizes) else "its own split"
+        lanes = f", in {engine.all_lanes} lanes" if len(self._lanes) > 1 else ""
+        return StepSync.of_group(engine.ranks.group, chain, split + lanes)
 
     def _check_not_cancelled(self) -> None:
         if self._cancelled:
@@ -186,7 +243,7 @@ class EpochRun:
         self._engine.stats.time_pass(running=False)
         if self._sync:
             self._sync.leave()
-        for stream in (self._filler_stream, self._stream):
+        for stream in (*(lane.filler_stream for lane in self._lanes), self._stream):
             if stream:
                 stream.close()
 

@@ -20,6 +20,7 @@ class Options:
     rank: int | None = None
     world_size: int | None = None
     group: Any = None
+    lanes: int | None = None
     even: str = "auto"
     epoch_samples: int | None = None
     on_error: str = "raise"
@@ -31,7 +32,7 @@ class Options:
     checking: bool = False  # see `StreamContext`
 
     def __post_init__(self) -> None:
-        optional = {"workers": 0, "rank": 0, "world_size": 1, "epoch_samples": 1}
+        optional = {"workers": 0, "rank": 0, "world_size": 1, "lanes": 1, "epoch_samples": 1}
         for name, least in {"seed": -(1 << 63), "processes": 0, "prefetch": 0, **optional}.items():
             if getattr(self, name) is not None or name not in optional:
                 # As plain ints, since a NumPy integer would hash and save differently.

@@ -1,18 +1,18 @@
 """The items of a node, prefetched and ready for the consumer's CUDA stream."""
 
 import atexit
+import contextlib
 import os
 import time
 import weakref
-from collections.abc import Generator
-from dataclasses import replace
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from ..contracts.item import Chunk
-from ..contracts.node import Node, StreamContext, opened
-from ..contracts.position import State
+from ..contracts.node import Node
 from ..contracts.stats import Stats
 from ..core.concurrency import Background, CancelScope
+from .lanes import LaneStart, in_turns
 from .workers.threads import keep_torch_to_this_thread
 
 _running: weakref.WeakSet["Prefetch"] = weakref.WeakSet()
@@ -32,8 +32,7 @@ class Prefetch:
     def __init__(
         self,
         node: Node,
-        context: StreamContext,
-        state: State,
+        starts: Sequence[LaneStart],
         depth: int,
         copies: Any,
         stats: Stats,
@@ -47,7 +46,7 @@ class Prefetch:
                 keep_torch_to_this_thread()
                 if copies is not None:
                     copies.enter()
-            with opened(node, replace(context, scope=scope), state) as chunks:
+            with contextlib.closing(in_turns(node, starts, scope)) as chunks:
                 for chunk in filter(None, chunks):
                     yield chunk, copies.mark() if depth and copies is not None else None
                     del chunk

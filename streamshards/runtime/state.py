@@ -2,12 +2,13 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..contracts.node import Node, StreamContext
-from ..contracts.position import FINISHED, Position, StoredPosition
+from ..contracts.position import FINISHED, Position, State, StoredPosition
 from ..core.digests import Identity
 from ..core.errors import StateError
 from ..core.seeds import stable_hash
@@ -18,39 +19,62 @@ _FIELDS = ("rank", "world_size", "seed", "epoch", "recipe", "position", "counts"
 
 
 @dataclass
-class Progress:
-    """What has been delivered of an epoch. `deal` names the rescale that it descends from."""
+class LaneProgress:
+    """What a lane has delivered of an epoch. `deal` names the rescale that it descends from."""
 
-    epoch: int
     position: Position = field(default=StoredPosition(None))
     seen: int = 0
     skipped: int = 0
     padded: int = 0
+    steps: int = 0  # the padded ones too
     deal: str | None = None
-    restored: bool = False
-    layout: tuple[int, int] | None = None  # the rank and world size that `position` is of
+
+
+class Progress:
+    """Of this rank's lanes, by their place among them. Without `lanes` there is one."""
+
+    def __init__(self, epoch: int, lanes: Iterable[LaneProgress] = ()) -> None:
+        self.epoch = epoch
+        self.lanes = defaultdict(LaneProgress, enumerate(lanes))
+        self.restored = False
+        self.layout: tuple[int, int] | None = None  # the rank and world size of the positions
 
 
 def dump_state(
-    progress: Progress, node: Node, context: StreamContext, data: Mapping[str, Identity]
+    progress: Progress,
+    node: Node,
+    contexts: Sequence[StreamContext],
+    data: Mapping[str, Identity],
+    with_lanes: bool,
 ) -> dict[str, Any]:
-    position = progress.position.dump()
-    state = {
-        "version": FORMAT,
-        "rank": context.rank,
-        "world_size": context.world_size,
-        "seed": context.seed,
-        "epoch": progress.epoch,
+    """Each lane's state is that of a rank, so either loads as the other."""
+    first = contexts[0]
+    head = {"version": FORMAT, "rank": first.rank, "seed": first.seed, "epoch": progress.epoch}
+    shared = {
+        "world_size": first.world_size,
         "recipe": node.signature(),
-        "position": position,
-        "counts": [progress.seen, progress.skipped, progress.padded],
-        "deal": progress.deal,
-        "check": _digest(position),
         "data": {label: _without_blanks(each._asdict()) for label, each in data.items()},
-        "first_epoch": context.first_epoch,
-        "order": 1 if context.first_order else 2,
+        "first_epoch": first.first_epoch,
+        "order": 1 if first.first_order else 2,
     }
-    return dict(json.loads(json.dumps(state)))  # shares nothing with the running loader
+    lanes = [
+        head | shared | {"rank": context.rank} | _dumped(progress.lanes[place])
+        for place, context in enumerate(contexts)
+    ]
+    state = head | {"world_size": first.world_size // len(lanes), "lanes": lanes}
+    # Through JSON, so that it shares nothing with the running loader.
+    return dict(json.loads(json.dumps(state if with_lanes else lanes[0])))
+
+
+def _dumped(lane: LaneProgress) -> dict[str, Any]:
+    position = lane.position.dump()
+    return {
+        "position": position,
+        "counts": [lane.seen, lane.skipped, lane.padded],
+        "steps": lane.steps,
+        "deal": lane.deal,
+        "check": _digest(position),
+    }
 
 
 def _without_blanks(fields: dict[str, str]) -> dict[str, str]:
@@ -58,39 +82,61 @@ def _without_blanks(fields: dict[str, str]) -> dict[str, str]:
 
 
 def load_state(
-    saved: Any, node: Node, context: StreamContext, data: Mapping[str, Identity], moved: bool
+    saved: Any,
+    node: Node,
+    contexts: Sequence[StreamContext],
+    data: Mapping[str, Identity],
+    moved: bool,
 ) -> tuple[Progress, StreamContext]:
     """From this rank's state, or from the states of all ranks of any layout.
 
     The context comes back with the `first_order` and the `first_epoch` of the state.
     """
-    one = isinstance(saved, Mapping)
-    states = [saved] if one else saved
-    if not isinstance(states, Sequence) or isinstance(states, str | bytes) or not states:
-        raise StateError("load_state_dict takes a state_dict(), or the list of those of all ranks")
-    for state in states:
-        _check(state, context.seed)
-    states = json.loads(json.dumps([dict(state) for state in states]))
-    size = states[0]["world_size"]
-    if one and size > 1:
-        if (saved["rank"], size) != (context.rank, context.world_size):
-            raise StateError(
-                f"the state is that of rank {saved['rank']} of {size}, and this is rank "
-                f"{context.rank} of {context.world_size}; pass the list of all ranks' states"
-            )
-    else:
-        states = _by_rank(states, size)
-    same_layout = size == context.world_size
-    mine = states[context.rank if same_layout and not one else 0]
-    first_order, first_epoch = mine.get("order", 1) == 1, mine.get("first_epoch", 0)
-    context = replace(context, first_order=first_order, first_epoch=first_epoch)
+    states = _lane_states(saved, contexts)
+    same_lanes = states[0]["world_size"] == contexts[0].world_size
+    by_lane = {state["rank"]: state for state in states}
+    own = [by_lane[context.rank] for context in contexts] if same_lanes else states[:1]
+    mine = min(own, key=lambda state: state["epoch"])
+    order = {"first_order": mine.get("order", 1) == 1, "first_epoch": mine.get("first_epoch", 0)}
     if _has_other_data(mine, states, node.signature(), data, moved):
-        context = replace(context, first_order=False, first_epoch=mine["epoch"])
-        progress = Progress(mine["epoch"], restored=True)
+        order = {"first_order": False, "first_epoch": mine["epoch"]}
+        progress = Progress(mine["epoch"])
+    elif same_lanes:
+        progress = _same_lanes(own)
     else:
-        progress = _same_layout(mine) if same_layout else _rescaled(states, node, context)
-    progress.layout = context.rank, context.world_size
-    return progress, context
+        progress = _rescaled(states, node, [replace(context, **order) for context in contexts])
+    progress.restored = True
+    return progress, replace(contexts[0], **order)
+
+
+def _lane_states(saved: Any, contexts: Sequence[StreamContext]) -> list[Any]:
+    """Those of this rank's lanes, or of all the lanes that there were."""
+    one, first = isinstance(saved, Mapping), contexts[0]
+    given = [saved] if one else saved
+    if not isinstance(given, Sequence) or isinstance(given, str | bytes) or not given:
+        raise StateError("load_state_dict takes a state_dict(), or the list of those of all ranks")
+    states: list[Any] = []
+    for state in given:
+        lanes = state.get("lanes") if isinstance(state, Mapping) else None
+        states += lanes if lanes and isinstance(lanes, Sequence) else [state]
+    for state in states:
+        _check(state, first.seed)
+    states = list(json.loads(json.dumps([dict(state) for state in states])))
+    size, places = states[0]["world_size"], [(each["rank"], each["world_size"]) for each in states]
+    if not one or len(states) == size:
+        return _by_rank(states, size)
+    if places != [(context.rank, context.world_size) for context in contexts]:
+        then = _who(states[0]["rank"], size, len(states))
+        now = _who(first.rank, first.world_size, len(contexts))
+        raise StateError(
+            f"the state is that of {then}, and this is {now}; pass the list of all ranks' states"
+        )
+    return states
+
+
+def _who(rank: int, all_lanes: int, own_lanes: int) -> str:
+    lanes = f" with lanes={all_lanes}" if own_lanes > 1 else ""
+    return f"rank {rank} of {all_lanes // own_lanes}{lanes}"
 
 
 def _has_other_data(
@@ -160,13 +206,29 @@ def _place(state: Any) -> Any:
     return {**state, "data": None}
 
 
-def _same_layout(state: Any) -> Progress:
-    seen, skipped, padded = state["counts"]
-    position = StoredPosition(state["position"])
-    return Progress(state["epoch"], position, seen, skipped, padded, state["deal"], restored=True)
+def _same_lanes(states: list[Any]) -> Progress:
+    epoch, positions = _in_one_epoch(states)
+    deal = next(state["deal"] for state in states if state["epoch"] == epoch)
+    most = max(state.get("steps", 0) for state in states)
+    lanes = []
+    for state, position in zip(states, positions):
+        seen, skipped, padded = state["counts"]
+        steps = state.get("steps", 0) if state["epoch"] == epoch else most
+        lanes.append(LaneProgress(StoredPosition(position), seen, skipped, padded, steps, deal))
+    return Progress(epoch, lanes)
 
 
-def _rescaled(states: list[Any], node: Node, context: StreamContext) -> Progress:
+def _rescaled(states: list[Any], node: Node, contexts: Sequence[StreamContext]) -> Progress:
+    epoch, positions = _in_one_epoch(states)
+    if all(position is None for position in positions):
+        return Progress(epoch)
+    rests = (node.rescale(positions, replace(context, epoch=epoch)) for context in contexts)
+    deal = _digest(positions)
+    return Progress(epoch, (LaneProgress(StoredPosition(rest), deal=deal) for rest in rests))
+
+
+def _in_one_epoch(states: list[Any]) -> tuple[int, list[State]]:
+    """The earliest epoch of the states, and their positions in it."""
     epoch = min(state["epoch"] for state in states)
     current = [state for state in states if state["epoch"] == epoch]
     # With even="off" some ranks may have finished the epoch, but none may be into the next.
@@ -175,13 +237,9 @@ def _rescaled(states: list[Any], node: Node, context: StreamContext) -> Progress
         state["epoch"] != epoch + 1 or state["counts"][0] for state in finished
     ):
         raise StateError("the states in the list are not from one checkpoint, or not of one epoch")
-    positions = [
+    return epoch, [
         each["position"] or (None if each["epoch"] == epoch else FINISHED) for each in states
     ]
-    if all(position is None for position in positions):
-        return Progress(epoch, restored=True)
-    position = node.rescale(positions, replace(context, epoch=epoch))
-    return Progress(epoch, StoredPosition(position), deal=_digest(positions), restored=True)
 
 
 def _digest(position: Any) -> str:

@@ -36,7 +36,7 @@ class PassCounter(Wrapper):
         self._stats = stats
 
     def open(self, context: StreamContext, state: State) -> Chunks:
-        counts = not context.filler
+        counts = context.first_lane and not context.filler
         if counts and context.path[-2] == "round":  # a resumed run knows of the earlier rounds
             self._stats.passes = max(self._stats.passes, int(context.path[-1]))
         with opened(self.upstream, context, state) as chunks:

@@ -176,3 +176,44 @@ def test_padding_adds_nothing_to_the_trainers_loss(task, tmp_path):
     filler = batches.map(lambda batch: {**batch, "__valid__": batch["__valid__"] & False})
     assert weights_after(filler, "off").equal(weights_after(None, "off"))
     assert not weights_after(batches, "off").equal(weights_after(None, "off"))
+
+
+def test_lightning_accumulates_whole_global_batches_after_a_change_of_world_size(paths, tmp_path):
+    import lightning
+
+    from streamshards.adapters.lightning import Feed
+
+    def updates(checkpoint=None):
+        found = [[]]
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.weight = torch.nn.Parameter(torch.ones(1))
+
+            def training_step(self, batch):
+                found[-1].append(batch["__key__"])
+                return self.weight.sum()
+
+            def on_before_optimizer_step(self, optimizer):
+                found.append([])
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        feed = Feed(ss.shards(paths).shuffle(4).batch(2), lanes=2)
+        callbacks = [feed, every_step_and_epoch(tmp_path)[0]]
+        options = {"logger": False, "enable_progress_bar": False, "accumulate_grad_batches": 2}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=callbacks, **options)
+        trainer.fit(Module(), feed, ckpt_path=checkpoint)
+        return found[:-1]
+
+    whole = updates()
+    assert {len(batches) for batches in whole} == {2}
+    # As two ranks would have saved it: each has one lane, and has counted half of the batches.
+    saved = torch.load(tmp_path / "every_n_train_steps/step=1.ckpt")
+    saved["callbacks"]["Feed"]["ranks"] = saved["callbacks"]["Feed"]["ranks"][0]["lanes"]
+    counts = saved["loops"]["fit_loop"]["epoch_loop.batch_progress"]["current"]
+    counts.update({name: count - 1 for name, count in counts.items()})
+    torch.save(saved, tmp_path / "two.ckpt")
+    assert updates(tmp_path / "two.ckpt") == whole[1:]

@@ -12,6 +12,8 @@ import signal
 import zlib
 from collections import Counter
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from extensions import ByLength, Delay, Echo, KnownLines, Number, draw
 from helpers import gzipped, plain, save, tar, through_json
@@ -26,11 +28,12 @@ class Chain:
 
     def __init__(self, pipeline, texts, rescales=True):
         self.pipeline, self.texts, self.rescales = pipeline, texts, rescales
-        self.holds = False
+        self.holds = self.parts_hold = False
 
 
 def draw_source(rng, folder, tag, bad):
-    kind = rng.choices(["tars", "lines", "manifest", "list", "iterable"], [8, 5, 1, 1, 1])[0]
+    kinds = {"tars": 8, "lines": 5, "parquet": 3, "manifest": 1, "list": 1, "iterable": 1}
+    kind = rng.choices(list(kinds), kinds.values())[0]
     sizes = [rng.choice([0, 1, 2, 7, 20, 45]) for _ in range(rng.choice([1, 2, 3, 5, 9]))]
     parts = [
         [f"{tag}{part}-{n}{'.' * rng.randrange(40)}" for n in range(size + (part == 0))]
@@ -50,12 +53,35 @@ def draw_source(rng, folder, tag, bad):
         files = ["".join(f"{text or 'bad'}\n" for text in part).encode() for part in spoiled]
         paths = [save(folder / f"{tag}{n}.txt", content) for n, content in enumerate(files)]
         return Chain(ss.source(KnownLines(paths)), texts)
+    if kind == "parquet":
+        return draw_tables(rng, folder / tag, parts)
     if kind == "manifest":
         path = save(folder / f"{tag}.jsonl", "\n".join(map(json.dumps, rows)).encode())
         return Chain(ss.manifest(path), texts)
     if kind == "list":
         return Chain(ss.samples(rows), texts)
     return Chain(ss.samples(dict(enumerate(rows)).values()), texts, rescales=False)
+
+
+def draw_tables(rng, folder, parts):
+    """Parquet files, perhaps with a subset and with side files that lack some rows."""
+    texts = [text for part in parts for text in part]
+    for n, part in enumerate(parts):
+        side = {text: {"other": text} for text in part if is_kept(f"side {text}")}
+        save(folder / f"side/{n}.json", json.dumps(side).encode())
+        column = pa.array(part, pa.string())
+        table = pa.table({"key": column, "text": column})
+        pq.write_table(table, folder / f"{n}.parquet", row_group_size=rng.choice([1, 3, 100]))
+    pipeline = ss.parquet([folder / f"{n}.parquet" for n in range(len(parts))])
+    if rng.random() < 0.5:
+        pipeline = pipeline.join(folder / "side", missing="drop")
+        pipeline = pipeline.choose(["text", "other"], out="chosen")
+        texts = [text for text in texts if is_kept(f"side {text}")]
+    if len(texts) > 3 and rng.random() < 0.5:
+        some, exclude = rng.sample(texts, len(texts) // 2), rng.random() < 0.5
+        pipeline = pipeline.subset(some, exclude=exclude)
+        texts = [text for text in texts if (text in some) != exclude]
+    return Chain(pipeline, texts)
 
 
 def draw_tar(rng, path, texts):
@@ -87,6 +113,9 @@ def add_stage(rng, chain, kinds):
     if kind == "filter":
         pipeline = pipeline.filter(lambda sample: is_kept(sample["text"]))
         texts = texts and list(filter(is_kept, texts))
+    elif kind == "sparse":  # which leaves some shares empty
+        pipeline = pipeline.filter(lambda sample: not is_kept(sample["text"]))
+        texts = texts and [text for text in texts if not is_kept(text)]
     elif kind == "draw":
         pipeline = pipeline.map(draw, rng=True, may_drop=False)
     elif kind == "chunks":
@@ -116,7 +145,7 @@ def add_stage(rng, chain, kinds):
 
 STAGES = [
     *["filter", "draw", "chunks", "flat_map", "delay", "reshuffle", "regroup"] * 2,
-    *["repeat", "repeat", "take", "number", "number", "echo"],
+    *["repeat", "repeat", "take", "number", "number", "echo", "sparse"],
 ]
 
 
@@ -141,7 +170,8 @@ def draw_chain(rng, folder, bad):
         known = None not in (parts[0].texts, parts[1].texts)
         texts = parts[0].texts + parts[1].texts if known else None
         chain = Chain(blend, texts, all(part.rescales for part in parts))
-        chain.holds = any(part.holds for part in parts)
+        # Parts that hold items start again by themselves, and epochs are cut after the mix.
+        chain.parts_hold = any(part.holds for part in parts)
         for _ in range(rng.randint(0, 2)):
             add_stage(rng, chain, STAGES)
     return chain
@@ -181,18 +211,19 @@ class Trial:
         self.options = {"seed": seed, "on_error": "skip" if bad else "raise", "max_skipped": 1}
         self.cut = None
         if not self.chain.holds and len(self.chain.texts or ()) > 40 and rng.random() < 0.4:
-            self.cut = self.options["epoch_samples"] = rng.randint(8, 150)
+            self.cut = self.options["epoch_samples"] = rng.randint(10, 150)
         self.pipeline = draw_grouping(rng, self.chain.pipeline)
         print(self.pipeline, self.options)
 
-    def loader(self, rank, world_size):
+    def loader(self, rank, world_size, **more):
         ways = [{"workers": 0}, {"workers": 1}, {"workers": 3, "prefetch": 5}, {"processes": 1}]
         way = self.rng.choices(ways, [20, 6, 6, 1])[0]
-        return self.pipeline.loader(rank=rank, world_size=world_size, **self.options, **way)
+        options = self.options | way | more
+        return self.pipeline.loader(rank=rank, world_size=world_size, **options)
 
-    def advance(self, rank, world_size, state, steps):
+    def advance(self, rank, world_size, state, steps, **more):
         """The next steps and the state after them, often from a process that is then killed."""
-        loader, path = self.loader(rank, world_size), self.folder / "checkpoint"
+        loader, path = self.loader(rank, world_size, **more), self.folder / "checkpoint"
         if state is not None:
             loader.load_state_dict(through_json(state))
         ask_often, beyond = self.rng.random() < 0.3, self.rng.randint(0, 5)
@@ -224,10 +255,12 @@ class Trial:
         return pickle.loads(path.read_bytes())
 
     def check(self):
-        world_size = self.rng.choice([1, 1, 2, 3])
+        world_size = self.rng.choice([1, 1, 2, 3, 4])
         runs = self.check_unbroken(world_size)
         rank = self.rng.randrange(world_size)
         self.check_same_layout(rank, world_size, runs[rank])
+        if world_size > 1:
+            self.check_lanes(runs)
         if self.chain.rescales:
             self.check_rescales(world_size, max(1, len(runs[0][0]) // 2))
 
@@ -241,7 +274,9 @@ class Trial:
         return runs
 
     def check_epoch(self, got):
-        if self.cut:
+        if self.cut and self.chain.parts_hold:  # an item may stand for several samples, or none
+            assert got.total() > 0
+        elif self.cut:
             assert got.total() == self.cut
         elif self.chain.texts is not None:
             assert got == Counter(self.chain.texts)
@@ -257,13 +292,39 @@ class Trial:
                 got += done
             assert got == expected and state["epoch"] == epoch + 1
 
+    def check_lanes(self, runs):
+        """Through any world sizes, lane n gives what rank n did, and the lanes take turns."""
+        lanes, states = len(runs), None
+        for epoch in range(2):
+            done = [0] * lanes
+            for stops_left in range(2, -1, -1):
+                world_size = self.rng.choice([n for n in range(1, 5) if lanes % n == 0])
+                more = {"even": "off"}
+                if world_size < lanes or self.rng.random() < 0.5:
+                    more["lanes"] = lanes
+                saved = []
+                for rank in range(world_size):
+                    turns = sorted(
+                        (step, lane)
+                        for lane in range(rank, lanes, world_size)
+                        for step in range(done[lane], len(runs[lane][epoch]))
+                    )
+                    steps = self.rng.randint(0, len(turns)) if stops_left else None
+                    got, state = self.advance(rank, world_size, states, steps, **more)
+                    assert got == [runs[lane][epoch][step] for step, lane in turns[:steps]]
+                    for _, lane in turns[:steps]:
+                        done[lane] += 1
+                    saved.append(state)
+                states = saved
+
     def check_rescales(self, world_size, most):
         states, got = None, Counter()
         for hops_left in range(self.rng.randint(1, 4), -1, -1):
             saved = []
+            lanes = {"lanes": 2 * world_size, "even": "off"} if self.rng.random() < 0.2 else {}
             for rank in range(world_size):
                 steps = self.rng.randint(0, most) if hops_left else None
-                done, state = self.advance(rank, world_size, states, steps)
+                done, state = self.advance(rank, world_size, states, steps, **lanes)
                 got += texts_of(done)
                 saved.append(state)
             if all(state["epoch"] for state in saved):
