@@ -10,7 +10,6 @@ the samples' JSON, by their file_name.
 """
 
 import argparse
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -19,12 +18,10 @@ from typing import Any
 
 from ..api.writer import write
 from ..core.errors import BadData, ConfigError
-from ..core.limits import DEFAULT_LIMITS
 from ..core.members import fields_of, image_fields
 from ..io.listing import natural_order, walk
 from ..io.text import refuse_lfs_pointer
 from ..sources.folder_metadata import FolderMetadata, is_metadata
-from ..sources.manifest.scanning import parse_row
 from ..sources.tar.names import is_last_dot, split_name
 from . import common
 
@@ -79,7 +76,8 @@ def run(options: argparse.Namespace) -> int:
         shard_bytes=options.shard_bytes,
         split=options.split,
     )
-    problems = metadata.problems + metadata.not_taken()
+    unused = metadata.rows_beyond(path for files in groups.values() for path in files.values())
+    problems = metadata.problems + [f"{place} is not among the files packed" for place in unused]
     content = {
         "shards": written,
         "samples": len(groups),
@@ -139,15 +137,10 @@ def _refuse_pointers(paths: Iterable[str]) -> None:
 
 
 def _members(files: dict[str, str], metadata: FolderMetadata) -> dict[str, bytes]:
-    """A sample's rows go into its JSON, where a side file has the last word."""
     members = {field: Path(path).read_bytes() for field, path in files.items()}
-    if record := {
-        name: value for path in files.values() for name, value in metadata.take(path).items()
-    }:
-        field = next(iter(fields_of(members, ("json",))), "json")
-        try:
-            record |= parse_row(members.get(field, b"{}"), False, DEFAULT_LIMITS)
-            members[field] = json.dumps(record).encode()
-        except BadData as error:
-            metadata.problems.append(f"the row that would go into {files[field]}: {error}")
-    return members
+    try:
+        return metadata.members(members, files.values())
+    except BadData as error:
+        side_file = files[fields_of(files, ("json",))[0]]
+        metadata.problems.append(f"the row that would go into {side_file}: {error}")
+        return members

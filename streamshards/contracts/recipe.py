@@ -14,6 +14,7 @@ from ..core.limits import DEFAULT_LIMITS, Limits
 from ..core.members import Need
 from ..core.urls import ShardUrl
 from .node import Node
+from .operator import Operator
 from .stats import PartStats, Stats
 
 
@@ -31,6 +32,7 @@ class Stage:
     shuffles: ClassVar[bool] = False  # so the pipeline is taken to be for training
     makes_batches: ClassVar[bool] = False
     sets_length: ClassVar[bool] = False  # so it must come before epochs are cut
+    reads_tables: ClassVar[bool] = False  # so a job records it even beside the user's own settings
 
     def check_after(self, recipe: "Recipe") -> None:
         """Raises if it cannot follow the recipe."""
@@ -66,6 +68,19 @@ class Stage:
     def takes_rows(self) -> bool:
         """Whether only the default collate will look at the tensors that it is given."""
         return False
+
+    def settings(self) -> str:
+        """Differs if the results may differ, but for the bodies of users' functions."""
+        return repr(self)
+
+    def description(self) -> str:
+        """What a job records of it. Empty if it only groups or moves what it is given."""
+        return "" if self.name in ("batch", "to") else self.settings()
+
+    def user_code(self) -> list[Any]:
+        """The functions and operators among its arguments."""
+        values = (getattr(self, field.name) for field in dataclasses.fields(self) if field.repr)
+        return [value for value in values if callable(value) or isinstance(value, Operator)]
 
     def __repr__(self) -> str:
         shown = [

@@ -114,10 +114,6 @@ class Transform(Stage):
         """The files on which its result depends, beside the sample itself."""
         return []
 
-    def settings(self) -> str:
-        """Differs if the results may differ, but for the bodies of users' functions."""
-        return repr(self)
-
 
 @dataclass(frozen=True, repr=False)
 class _OverwriteCheck(Transform):

@@ -1,14 +1,16 @@
 """A folder's `metadata.jsonl` or `.csv`, which has a row for each image, as on the Hub."""
 
+import json
 import os
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from ..core.errors import BadData
 from ..core.limits import DEFAULT_LIMITS
-from ..core.members import find_field
+from ..core.members import fields_of, find_field
 from .manifest.scanning import parse_row, scan
 
 _NAME = re.compile(r"(?i)metadata\.(?:jsonl|csv|tsv)")
@@ -32,17 +34,31 @@ class FolderMetadata:
             except BadData as error:
                 self.problems.append(f"{path}: {error}")
 
-    def take(self, path: str) -> dict[str, Any]:
-        """The file's record. Where its rows differ, as with several captions, a list of values."""
-        columns: dict[str, list[Any]] = defaultdict(list)
-        for _, row in self._rows.pop(_spelling(path), ()):
-            for name, value in row.items():
-                columns[name] += [] if value in columns[name] else [value]
-        return {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
+    def record(self, paths: Iterable[str]) -> dict[str, Any]:
+        """Of a sample's files. Where a file's rows differ, as with several captions, lists."""
+        record: dict[str, Any] = {}
+        for path in paths if self._rows else ():
+            columns: dict[str, list[Any]] = defaultdict(list)
+            for _, row in self._rows.get(_spelling(path), ()):
+                for name, value in row.items():
+                    columns[name] += [] if value in columns[name] else [value]
+            record |= {name: each if len(each) > 1 else each[0] for name, each in columns.items()}
+        return record
 
-    def not_taken(self) -> list[str]:
-        rows = (row for rows in self._rows.values() for row in rows)
-        return [f"{place} is not among the files packed" for place, _ in rows]
+    def members(self, members: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
+        """The rows go into the sample's JSON, where a side file has the last word."""
+        if not (record := self.record(paths)):
+            return members
+        field = next(iter(fields_of(members, ("json",))), "json")
+        record |= parse_row(members.get(field, b"{}"), False, DEFAULT_LIMITS)
+        return members | {field: json.dumps(record).encode()}
+
+    def rows_beyond(self, paths: Iterable[str]) -> list[str]:
+        """The places of the rows that are of none of these files."""
+        known = set(map(_spelling, paths)) if self._rows else ()
+        return [
+            place for path, rows in self._rows.items() if path not in known for place, _ in rows
+        ]
 
     def _read(self, path: str) -> None:
         for data, line, _, is_fault in list(scan(path, DEFAULT_LIMITS)):

@@ -19,7 +19,9 @@ from ...core.members import find_field
 from ...core.seeds import repeats_among, stable_hash
 from ...io.listing import Spec, expand, natural_order
 from ..indexed import IndexedNode
+from ..parts.pieces import Pieces
 from .files import DeferFiles, LoadFiles
+from .row_ranges import RowRanges
 from .rows import Rows
 from .scanning import parse_row
 
@@ -76,6 +78,12 @@ class Manifest(Origin):
         first = list(itertools.takewhile(lambda each: each.name in ("filter", "shuffle"), stages))
         defer = DeferFiles(self.files, self.root, self.allow_outside, self.limits)
         return [defer, *first, LoadFiles(self.files), *stages[len(first) :]]
+
+    def for_job(self, known: Sequence[str], is_older: bool) -> Pieces:
+        settings = self.key, self.files, self.root, self.allow_outside, self.limits
+        each = {path: Manifest([path], *settings) for path in map(os.path.abspath, self.paths)}
+        arguments = {"kind": "manifest", "key": self.key, "files": list(self.files)}
+        return Pieces(RowRanges(each, known), arguments)
 
     def size_on_all_ranks(self) -> str:
         return f"{len(self.snapshot())} rows"

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...contracts.node import unknown_length
@@ -20,10 +20,16 @@ from ...core.errors import (
 from ...core.masking import mask, without_credentials
 from ...core.seeds import stable_hash
 from ...core.urls import ShardUrl, stem
-from .seeking import Entries, Entry, PartRequest, SeekingSource, check_count
+from .seeking import Entries, Entry, JobSource, PartRequest, SeekingSource, check_count
 
 # A state has at most this many digests of fingerprints, each for a stretch of parts.
 _MOST_DIGESTS = 32
+
+
+class SizedSample(dict[str, Any]):
+    """A sample that saved states know by `size`, and not by the bytes that it has gained since."""
+
+    size: int
 
 
 class CountingSource(SeekingSource):
@@ -81,6 +87,12 @@ class CountingSource(SeekingSource):
     def part_at(self, number: int) -> Any:
         return self._parts[number]
 
+    def fingerprint(self, part: Any) -> object:
+        return self.source.fingerprint(part)
+
+    def for_job(self, known: Sequence[str], is_older: bool) -> SeekingSource:
+        return self.source.for_job(known, is_older) if isinstance(self.source, JobSource) else self
+
     def count_at(self, part: int) -> int:
         count = self.source.count(self._parts[part])
         if count is None:
@@ -135,8 +147,12 @@ def _entry(sample: dict[str, Any] | Exception, number: int, url: str) -> Entry:
     else:
         entry.sample = {"__key__": entry.key, "__url__": url, **sample}
         entry.key = str(entry.sample["__key__"])
-        entry.size = sum(map(_bytes_of, sample.values()))
+        entry.size = sample.size if isinstance(sample, SizedSample) else size_of(sample)
     return entry
+
+
+def size_of(sample: dict[str, Any]) -> int:
+    return sum(map(_bytes_of, sample.values()))
 
 
 def _bytes_of(value: Any) -> int:

@@ -37,6 +37,9 @@ class Parts(Origin):
     def node(self, reading: Reading) -> Node:
         return PartsNode(self.source, reading)
 
+    def for_job(self, known: Sequence[str], is_older: bool) -> SeekingSource:
+        return self.source.for_job(known, is_older)
+
     def identity(self) -> Identity:
         """It glimpses some local files. Only a begun part is sure to matter."""
         some = self.urls[:: -(-len(self.urls) // _MOST_SIZES)]

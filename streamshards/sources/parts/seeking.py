@@ -6,7 +6,7 @@ import warnings
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from ...contracts.source import Source
 from ...core.concurrency import CancelScope
@@ -15,7 +15,9 @@ from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.masking import mask
 from ...core.members import Need
 from ...core.seeds import repeats_among
-from ...core.urls import ShardUrl
+from ...core.urls import ShardUrl, local_path
+from ...io.content_digests import digest, file_stamp
+from ..job_shards import JobShard, shortest_names, with_distinct_names
 
 # A place from which reading can start: a byte offset, the number of the sample found there, and
 # how many lower numbers no sample has.
@@ -55,6 +57,7 @@ class SeekingSource(Source):
 
     urls: Sequence[ShardUrl]
     limits: Limits = DEFAULT_LIMITS
+    grows: ClassVar[bool] = False  # so a job brings a changed part up to date, and does not refuse
 
     @abstractmethod
     def entries(self, request: PartRequest, cleanup: contextlib.ExitStack) -> Entries:
@@ -71,6 +74,26 @@ class SeekingSource(Source):
     def pairing(self) -> str:
         """The settings by which a part is cut into samples."""
         return ""
+
+    def arguments(self) -> dict[str, Any]:
+        """JSON of those that decide a part's samples, with the `kind` that takes them."""
+        return {}
+
+    def for_job(self, known: Sequence[str], is_older: bool) -> "SeekingSource":
+        return self
+
+    def job_shards(self) -> list[JobShard]:
+        urls = list(map(str, self.urls))
+        return with_distinct_names(map(JobShard, urls, shortest_names(urls), range(len(urls))))
+
+    def version(self, shard: JobShard) -> str | None:
+        """Stays the same while the shard does. None if only reading it can tell."""
+        try:
+            stated = self.fingerprint(self.part_at(shard.part))
+        except OSError:  # reading will meet the same fault
+            return None
+        stated = file_stamp(local_path(shard.url) or "") if stated is None else stated
+        return None if stated is None else digest(ascii(stated).encode())
 
     def namesakes_before(self, part: int) -> int:
         """How many earlier parts have the same name and keys, and so would get the same draws."""
@@ -95,6 +118,17 @@ class SeekingSource(Source):
                 if not isinstance(entry, Entry):
                     raise entry
                 yield BadData(entry.problem) if entry.problem else entry.sample or {}
+
+
+@runtime_checkable
+class JobSource(Protocol):
+    """An origin or a source that a job can read."""
+
+    def for_job(self, known: Sequence[str], is_older: bool) -> SeekingSource:
+        """A source whose parts are the job's shards.
+
+        `known` are the shards that its folder has. `is_older` if a release up to 0.2.0 began it.
+        """
 
 
 class OpenPart:

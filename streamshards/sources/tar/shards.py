@@ -1,10 +1,12 @@
 """A list of tar shards, and the reading of one of them."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,9 +24,11 @@ from ...core.limits import Limits
 from ...core.masking import mask, printable, without_credentials
 from ...core.members import Need, image_fields
 from ...core.urls import ShardUrl, local_path
+from ...io.content_digests import END_BYTES, file_stamp, remote_version
 from ...io.opening import Transport
 from ...io.remote.shard_cache import CachingStream
 from ...io.streams import LocalStream, Stream
+from ..job_shards import JobShard, listed_shards
 from ..parts.seeking import Entries, PartRequest, SeekingSource, check_count
 from .counts import Counts
 from .layout import FileLayout, Layout
@@ -44,6 +48,7 @@ class Shards(SeekingSource):
     transport: Transport
     limits: Limits
     thorough: bool = False  # see `FileLayout`
+    of_job: Sequence[JobShard] = ()
 
     def __repr__(self) -> str:
         more = f", ... {len(self.urls):,} in all" if len(self.urls) > 1 else ""
@@ -69,6 +74,29 @@ class Shards(SeekingSource):
 
     def pairing(self) -> str:
         return "last dot" if self.last_dot else "first dot"
+
+    def arguments(self) -> dict[str, Any]:
+        require = sorted({";".join(sorted(set(need.fields))) for need in self.require})
+        return {"kind": "tars", "require": require} | (
+            {"split": "last-dot"} if self.last_dot else {}
+        )
+
+    def for_job(self, known: Sequence[str], is_older: bool) -> "Shards":
+        shards = listed_shards(self.urls)
+        urls = [ShardUrl(shard.url) for shard in shards]
+        counts = Counts(None, urls, self.transport)
+        return dataclasses.replace(self, urls=urls, counts=counts, of_job=shards)
+
+    def job_shards(self) -> list[JobShard]:
+        return list(self.of_job)
+
+    def version(self, shard: JobShard) -> str | None:
+        if shard.file:  # a small one needs none: it is read again
+            stamp = file_stamp(shard.file)
+            return stamp.text if stamp and stamp.size > 2 * END_BYTES else None
+        if self.transport.cache:  # the server cannot speak for a cached copy
+            return None
+        return remote_version(shard.url, self.transport.timeout)
 
     @functools.cached_property
     def _listing(self) -> str:

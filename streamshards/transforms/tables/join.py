@@ -26,9 +26,9 @@ _MUTABLE = (list, dict, np.ndarray)
 @dataclass(frozen=True, repr=False)
 class Join(Transform):
     name = "join"
-    needs_samples = True
-    folder: str
+    needs_samples = reads_tables = True
     files: SideFiles = dataclasses.field(repr=False)
+    folder: str = ""
     on: str | None = None
     columns: tuple[str, ...] | None = None
     arrays: bool = False
@@ -47,6 +47,11 @@ class Join(Transform):
 
     def makes(self) -> None:
         return None
+
+    def description(self) -> str:
+        """Without the folder, which may move. A job compares its files shard by shard."""
+        columns = self.columns and tuple(sorted(self.columns))
+        return repr(dataclasses.replace(self, folder="", columns=columns))
 
     def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return before_decoding(before, self, "__key__") if self.drops else [*before, self]
@@ -133,5 +138,5 @@ def join_of(
     is_local = isinstance(location, LocalLocation)
     shown = str(Path(folder).expanduser() if is_local else location)
     return Join(
-        shown, SideFiles(location, urls, recipe.limits, selection), *selection, prefix, missing
+        SideFiles(location, urls, recipe.limits, selection), shown, *selection, prefix, missing
     )
