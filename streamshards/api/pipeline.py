@@ -247,8 +247,12 @@ class Pipeline:
         """Replaces the image member by `image`: uint8, 3 x H x W.
 
         `crop` is "center", "random" (with `scale`, `ratio` and `flip`), "pad" or "fit". `fast`
-        decodes large JPEGs less exactly. `transform`, in place of `size`, gets a PIL image.
-        `buckets`, in its place too, are sizes of which each picture gets the nearest in aspect.
+        decodes large JPEGs less exactly. `buckets`, in place of `size`, are sizes of which each
+        picture gets the nearest in aspect. `transform` gets a PIL image. After a `size` or
+        `buckets` that is the cropped one, and a PIL result becomes uint8 again:
+
+            pipeline.decode_image(224, crop="random", flip=True, transform=v2.RandAugment())
+
         A truncated picture is a bad sample, and so is a sample with two and no `field`. The
         pictures of a list of fields get one crop and flip, and by default keep their names.
         """

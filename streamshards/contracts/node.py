@@ -71,6 +71,8 @@ class StreamContext:
 
 
 class Node(ABC):
+    chunk_items = CHUNK_ITEMS  # the most that it gathers before it passes them on
+
     @abstractmethod
     def open(self, context: StreamContext, state: State) -> Chunks:
         """The stream from `state` on. Closing it releases all that it holds."""
@@ -185,10 +187,20 @@ def chunked(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
     return in_chunks(zip(items, itertools.repeat(0)), most)
 
 
-def chunked_by_samples(items: Iterable[Item]) -> Chunks:
+def chunked_by_samples(items: Iterable[Item], most: int = CHUNK_ITEMS) -> Chunks:
     """For items that may each stand for many samples."""
     share = 2 * _CHUNK_BYTES // CHUNK_ITEMS
-    return in_chunks((item, share * (item.count or 1)) for item in items)
+    return in_chunks(((item, share * (item.count or 1)) for item in items), most)
+
+
+def one_value_each(chunks: Iterable[Chunk], finish: Callable[[Item], Item] | None = None) -> Chunks:
+    """Finishes each item, and gives one value to a chunk, since `prefetch` counts chunks."""
+    for chunk in chunks:
+        start = 0
+        for end, item in enumerate(chunk, 1):
+            if (finish(item) if finish else item).value is not None or end == len(chunk):
+                yield chunk[start:end]
+                start = end
 
 
 def in_chunks(sized_items: Iterable[tuple[Item, int]], most: int = CHUNK_ITEMS) -> Chunks:

@@ -1,9 +1,9 @@
 """The contract of a transform: frozen settings, and a function of one item."""
 
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,11 +19,12 @@ from ..core.errors import (
 )
 from ..core.global_generators import seed_globals
 from ..core.seeds import stable_hash
+from ..core.stage_draws import StageDraws
 from ..core.urls import stem
 from .item import Chunk, Item
 from .recipe import Recipe, Stage
 
-_stem = lru_cache(256)(stem)
+_stem = functools.lru_cache(256)(stem)
 
 
 class StageContext(NamedTuple):
@@ -34,10 +35,20 @@ class StageContext(NamedTuple):
     devices: Mapping[str, torch.device]
     seed_globals: bool
     wants_rows: bool = False  # nothing but the default collate will look at its tensors
+    draws: StageDraws | None = None  # in threads, where the global generators cannot be seeded
 
     def seed(self, item: Item) -> int:
         # The stem and not the URL, so that a mirror or a pipe of the same shard gives the same.
         return stable_hash(item.salt, _stem(item.url), item.key, self.number)
+
+    def call(self, items: Chunk, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a user's code for these items, so that what it draws belongs to the first."""
+        if self.seed_globals:
+            seed_globals(self.seed(items[0]))
+        elif self.draws:
+            seed = functools.partial(self.seed, items[0]) if len(items) == 1 else None
+            return self.draws.call(seed, function, *args)
+        return function(*args)
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,12 +77,13 @@ class Transform(Stage):
         self.run_each(items, context)
 
     def run_each(self, items: Chunk, context: StageContext) -> None:
-        seeding = context.seed_globals and self.runs_user_code
+        is_users = self.runs_user_code
         for item in items:
-            if seeding:
-                seed_globals(context.seed(item))
             try:
-                item.value = self.apply(item.value, item, context)
+                if is_users:
+                    item.value = context.call([item], self.apply, item.value, item, context)
+                else:
+                    item.value = self.apply(item.value, item, context)
             except Exception as error:
                 self.blame(item, error, context)
 
@@ -96,6 +108,10 @@ class Transform(Stage):
     @property
     def drops(self) -> bool:
         return False
+
+    def forgotten(self, items: Chunk) -> int:
+        """How many of the items that it has run on may have been lost to a forgotten `return`."""
+        return 0
 
     @property
     def is_random(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..contracts.address import Address
 from ..contracts.item import Item
-from ..contracts.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, one_value_each, opened
 from ..contracts.operator import Operator
 from ..contracts.position import State
 from ..contracts.recipe import Recipe, Stage
@@ -19,7 +19,6 @@ from ..core.members import missing
 from ..transforms.batching.padding import Padding
 from ..transforms.batching.stacking import Group, check_collate, stack_for
 from .batch import checked_cost, filled
-from .collate import one_batch_each
 from .custom.apply import OperatorNode
 from .custom.runner import Leftover
 
@@ -186,7 +185,7 @@ class BucketNode(Wrapper):
             return self._as_group(item, context)
 
         with opened(self.upstream, context, state) as chunks:
-            yield from one_batch_each(chunks, finish)
+            yield from one_value_each(chunks, finish)
         self._warn_of_lost_buckets()
 
     def _warn_of_lost_buckets(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..contracts.address import Address
 from ..contracts.item import Item
-from ..contracts.node import Chunks, Node, StreamContext, Wrapper, opened
+from ..contracts.node import Chunks, Node, StreamContext, Wrapper, one_value_each, opened
 from ..contracts.position import State
 from ..contracts.recipe import Recipe, Stage
 from ..contracts.stats import Stats
@@ -40,20 +40,10 @@ class _StackList(Stack):
 class CollateNode(Wrapper):
     def open(self, context: StreamContext, state: State) -> Chunks:
         with opened(self.upstream, context, state) as chunks:
-            yield from one_batch_each(chunks, lambda item: _as_group(item, context))
+            yield from one_value_each(chunks, lambda item: _as_group(item, context))
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:
         return [_as_group(item, context) for item in self.upstream.fetch(context, addresses)]
-
-
-def one_batch_each(chunks: Chunks, finish: Callable[[Item], Item]) -> Chunks:
-    """Finishes each item, and gives one batch to a chunk, since `prefetch` counts chunks."""
-    for chunk in chunks:
-        start = 0
-        for end, item in enumerate(chunk, 1):
-            if finish(item).value is not None or end == len(chunk):
-                yield chunk[start:end]
-                start = end
 
 
 def _as_group(item: Item, context: StreamContext) -> Item:

@@ -65,7 +65,7 @@ class FlattenNode(Wrapper):
     def open(self, context: StreamContext, state: State) -> Chunks:
         with opened(self.upstream, context, inner_state(state)) as chunks:
             parents = itertools.chain.from_iterable(chunks)
-            yield from chunked_by_samples(self._children(parents, context, state))
+            yield from chunked_by_samples(self._children(parents, context, state), self.chunk_items)
 
     def _children(
         self, parents: Iterator[Item], context: StreamContext, state: State

@@ -65,6 +65,8 @@ class EpochRun:
             if self._pads and engine.ranks.world_size > 1:
                 self._sync = self._sync_steps()
             yield from self._up_to_boundary(self._open(pad=self._pads))
+            if not resumed:  # for the rest of an epoch may well be all dropped
+                engine.pool.warn_of_stages_that_kept_nothing()
             if self._pads:
                 yield from self._padding_at_the_end()
             if (skipped := self._skipped) and not self._steps and not resumed:

@@ -15,7 +15,7 @@ from ..distributed.devices import is_accelerator
 from ..operators.epochs import with_epochs_cut, with_refill
 from ..operators.shuffle import Shuffle
 from ..sources.meter import PassCounter, SourceMeter
-from .workers.fused import FusedStages
+from .workers.fused import FusedStages, Step
 from .workers.pool import FusedNode, WorkerPool
 
 
@@ -55,6 +55,8 @@ class Planner:
                 if fused:
                     fused.feeds_stacking = stage.takes_rows
                 node, fused = stage.node(node, self._stats), None
+                if on_device:
+                    node.chunk_items = 1
                 batched |= stage.makes_batches
                 continue
             if not on_device and stage.target and is_accelerator(stage.target):
@@ -64,7 +66,7 @@ class Planner:
                 node = FusedNode(node, fused, self._pool)
             # Only stages that can draw are numbered, so adding another kind changes no draw.
             number = next(around.numbers) if stage.is_random or stage.runs_user_code else -1
-            fused.stages.append((stage, number, self._stats.add_stage(stage.name)))
+            fused.stages.append(Step(stage, number, self._stats.add_stage(stage.name)))
         return node
 
     def _origin(self, recipe: Recipe, around: _Enclosing) -> Node:

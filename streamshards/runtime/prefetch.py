@@ -37,19 +37,25 @@ class Prefetch:
         copies: Any,
         stats: Stats,
     ) -> None:
-        self._scope, self._copies, self._stats = CancelScope(), copies, stats
+        self._scope, self._stats = CancelScope(), stats
+        self._side = side = copies if depth else None
+        if side:
+            side.note_callers_work()
         self._owner = os.getpid()
         self.pending: Chunk = []  # reversed, so that a delivered item is let go
 
         def produce(scope: CancelScope) -> Generator[tuple[Chunk, Any], None, None]:
             if depth:
                 keep_torch_to_this_thread()
-                if copies is not None:
-                    copies.enter()
+            if side:
+                side.enter()
+                side.follow_caller()
             with contextlib.closing(in_turns(node, starts, scope)) as chunks:
                 for chunk in filter(None, chunks):
-                    yield chunk, copies.mark() if depth and copies is not None else None
+                    yield chunk, side.mark() if side else None
                     del chunk
+                    if side:
+                        side.follow_caller()
 
         def blocked(seconds: float) -> None:
             stats.stages[-1].blocked += seconds
@@ -63,11 +69,13 @@ class Prefetch:
 
     def refill(self) -> bool:
         """Waits for the next chunk, and puts it in `pending`. False at the end."""
+        if self._side:
+            self._side.note_callers_work()
         start = time.perf_counter()
         chunk, ready = next(self._chunks, ([], None))
         self._stats.consumer_wait += time.perf_counter() - start
-        if ready is not None:
-            self._copies.hand_over([item.value for item in chunk], ready)
+        if self._side and ready is not None:
+            self._side.hand_over([item.value for item in chunk], ready)
         self.pending = chunk[::-1]
         return bool(chunk)
 

@@ -19,6 +19,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._stream = torch.cuda.Stream(device)
+        self._callers_work: Any = None
 
     def enter(self) -> None:
         """Makes it the calling thread's stream."""
@@ -26,6 +27,14 @@ class SideStream:
         torch.cuda.set_stream(self._stream)
         if torch.version.cuda:  # and not ROCm
             _stay_out_of_captures()
+
+    def note_callers_work(self) -> None:
+        """Called in the caller's thread whenever it asks for an item."""
+        self._callers_work = torch.cuda.current_stream(self.device).record_event()
+
+    def follow_caller(self) -> None:
+        """Later stages may read what the caller has yet to write, such as a model's weights."""
+        self._stream.wait_event(self._callers_work)
 
     def mark(self) -> Any:
         """An event that follows all work so far."""

@@ -11,7 +11,6 @@ import numpy as np
 from ..contracts.item import Chunk, Item
 from ..contracts.transform import StageContext, Transform
 from ..core.errors import ConfigError, check_callable, check_int
-from ..core.global_generators import seed_globals
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +45,9 @@ class Map(_UserStage):
             raise ConfigError("the function returned None, but may_drop=False")
         return result
 
+    def forgotten(self, items: Chunk) -> int:
+        return sum(item.value is None and not item.error for item in items)
+
     @property
     def drops(self) -> bool:
         return self.may_drop
@@ -77,7 +79,7 @@ class MapChunks(Map):
     def _run_together(self, items: Chunk, context: StageContext) -> None:
         """After a failure each half is tried again, until the samples at fault stand alone."""
         try:
-            results = self._call(items, context)
+            results = context.call(items, self._call, items, context)
         except Exception as error:
             if len(items) == 1 or isinstance(error, ConfigError):
                 for item in items:
@@ -90,8 +92,6 @@ class MapChunks(Map):
                 item.value = result
 
     def _call(self, items: Chunk, context: StageContext) -> list[Any]:
-        if context.seed_globals:
-            seed_globals(context.seed(items[0]))
         # Copies, so that a second try does not see what the first one changed.
         values = [copy.copy(it.value) if isinstance(it.value, dict) else it.value for it in items]
         if self.rng:
@@ -119,6 +119,9 @@ class MapToList(Map):
             inherited | each if type(each) is dict else each
             for each in (() if given is None else _iterable(given))
         ]
+
+    def forgotten(self, items: Chunk) -> int:
+        return sum(item.value == [] for item in items)
 
     @property
     def drops(self) -> bool:

@@ -31,7 +31,7 @@ def test_a_pipeline_is_an_immutable_picklable_recipe(paths):
         lambda p: p.take(-1),
         lambda p: p.decode_image((1, 2, 3)),
         lambda p: p.decode_image(8, crop="middle"),
-        lambda p: p.decode_image(8, transform=print),
+        lambda p: p.decode_image(8, transform=3),
         lambda p: p.decode_image(8, flip=True),
         lambda p: p.decode_image(8, background="no colour"),
         lambda p: p.alt_text(missing="ignore"),

@@ -3,13 +3,16 @@
 import json
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
     PROGRAMS,
+    RED,
     encode,
+    flat,
     make_shards,
     needs_jpeg_decoder,
     psnr,
@@ -77,6 +80,37 @@ def test_the_consumer_waits_for_slow_device_stages():
 
 
 @gpu
+def test_a_later_stage_waits_for_what_the_caller_has_begun():
+    weights = torch.zeros(1, device="cuda")
+    chain = ss.samples([torch.ones(1)] * 4).to("cuda").map(lambda x: x * weights)
+    stall()
+    weights.fill_(3)
+    assert torch.cat(run(chain)).tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
+@pytest.mark.parametrize(
+    ("then", "options", "held"),
+    [
+        (lambda chain: chain, {}, 0),
+        (lambda chain: chain, {"lanes": 4}, 0),
+        (lambda chain: chain.flat_map(lambda item: [item]), {}, 0),
+        (lambda chain: chain.reshuffle(3), {}, 3),
+        (lambda chain: chain.map(list, chunk=2), {}, 4),
+    ],
+)
+def test_prefetch_bounds_the_items_on_the_device(then, options, held, device):
+    copied = []
+    chain = ss.samples([{"x": torch.ones(8)}] * 200).to(device)
+    chain = then(chain.map(lambda item: copied.append(1) or item))
+    with chain.loader(prefetch=2, **options) as loader:
+        for taken, _ in enumerate(loader, 1):
+            time.sleep(0.001)
+            assert len(copied) - taken <= 3 + held
+    assert taken == 200
+
+
+@gpu
 def test_the_same_chain_on_both_devices(tmp_path):
     chain = ss.shards(make_shards(tmp_path, [9])).decode_image(32).batch(4)
     on_gpu = run(chain.to("auto").normalize("clip"), processes=2, even="pad")
@@ -134,6 +168,16 @@ def test_only_a_picture_that_shrinks_far_is_left_to_the_cpu(device, tmp_path, mo
     assert sorted(resized) == [(64, device), (480, device)]
     assert batch["image"].device.type == device
     assert min(map(psnr, batch["image"].cpu(), expected["image"])) >= 30
+
+
+@needs_jpeg_decoder
+@on_both
+def test_an_adobe_jpeg_that_is_stored_as_rgb_keeps_its_colours(device):
+    data = encode(flat(RED), keep_rgb=True)
+    assert b"Adobe" in data
+    (sample,) = run(ss.samples([{"jpg": data}]).decode_image(16, device=device))
+    assert sample["image"].device.type == device
+    assert sample["image"].float().mean((1, 2)).tolist() == pytest.approx(RED, abs=3)
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])

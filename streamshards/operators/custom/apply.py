@@ -89,7 +89,8 @@ class OperatorNode(Wrapper):
             state = _to_push(saved.waiting or (), state["epoch"], inner_state(state, -1))
         with opened(self.upstream, context, inner_state(state)) as chunks:
             run = OperatorPass(self.upstream, new_runner, self._elastic, context, state, tuning)
-            yield from chunked_by_samples(run.items(itertools.chain.from_iterable(chunks)))
+            items = run.items(itertools.chain.from_iterable(chunks))
+            yield from chunked_by_samples(items, self.chunk_items)
 
     def _runner(self, context: StreamContext, epoch: int) -> Runner:
         salt = stable_hash(replace(context, epoch=epoch).salt, "apply", context.reader)

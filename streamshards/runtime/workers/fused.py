@@ -2,9 +2,10 @@
 
 import functools
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -12,10 +13,51 @@ from ...contracts.item import Chunk
 from ...contracts.stats import StageStats
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import SampleError
+from ...core.stage_draws import StageDraws
 from ...transforms.batching.stacking import Stack
 from ...transforms.image.decode import DecodeImage
 
-Timings: TypeAlias = list[tuple[int, float]]  # items and seconds, for each stage
+# So many in a row are worth a warning before the pass has ended.
+_MANY_FORGOTTEN = 10_000
+
+
+class Timing(NamedTuple):
+    items: int
+    seconds: float
+    forgotten: int  # see `Transform.forgotten`
+    failed: int
+
+
+Timings: TypeAlias = list[Timing]  # for each stage
+
+
+class Step:
+    """A stage as it runs in one loader. `number` seeds its draws."""
+
+    def __init__(self, stage: Transform, number: int, stats: StageStats) -> None:
+        self.stage, self.number, self.stats = stage, number, stats
+        self.draws = StageDraws(stage.name) if stage.runs_user_code else None
+        self._forgotten: int | None = 0  # None once it has kept an item, or has been warned of
+
+    def record(self, timing: Timing) -> None:
+        self.stats.items += timing.items
+        self.stats.seconds += timing.seconds
+        if self.draws:
+            self.draws.warn()
+        if timing.forgotten + timing.failed < timing.items or self._forgotten is None:
+            self._forgotten = None
+        else:
+            self._forgotten += timing.forgotten
+            self.warn_if_nothing_is_kept(_MANY_FORGOTTEN)
+
+    def warn_if_nothing_is_kept(self, least: int = 1) -> None:
+        if (count := self._forgotten or 0) >= least:
+            self._forgotten = None
+            warnings.warn(
+                f"{self.stage.name}() has dropped all {count} items that it was given, since its "
+                "function gave nothing for each. Does it lack a return?",
+                stacklevel=1,
+            )
 
 
 @dataclass
@@ -25,55 +67,56 @@ class FusedStages:
     batched: bool
     on_device: bool
     devices: Mapping[str, torch.device]
-    stages: list[tuple[Transform, int, StageStats]] = field(default_factory=list)
+    stages: list[Step] = field(default_factory=list)
     feeds_stacking: bool = False  # nothing but the default collate will see its samples
 
     @property
     def runs_user_code(self) -> bool:
-        return any(stage.runs_user_code for stage, _, _ in self.stages)
+        return any(step.stage.runs_user_code for step in self.stages)
 
     @property
     def only_stacks(self) -> bool:
         return not self.runs_user_code and all(
-            isinstance(stage, Stack) or stage.target for stage, _, _ in self.stages
+            isinstance(step.stage, Stack) or step.stage.target for step in self.stages
         )
 
     @property
     def decodes_on_device(self) -> bool:
-        return self.on_device and isinstance(self.stages[0][0], DecodeImage)
+        return self.on_device and isinstance(self.stages[0].stage, DecodeImage)
 
     @functools.cached_property
     def items_at_once(self) -> int:
-        return max(stage.items_at_once for stage, _, _ in self.stages)
+        return max(step.stage.items_at_once for step in self.stages)
 
     @functools.cached_property
     def _rows_from(self) -> int:
         """The first stage whose tensors only the default collate will look at."""
         first = len(self.stages)
-        while self.feeds_stacking and first and self.stages[first - 1][0].handles_rows:
+        while self.feeds_stacking and first and self.stages[first - 1].stage.handles_rows:
             first -= 1
         return first
 
     def run(self, chunk: Chunk, seed_globals: bool = False) -> Timings:
         timings = []
-        for index, (stage, number, _) in enumerate(self.stages):
+        for index, step in enumerate(self.stages):
             chunk = [item for item in chunk if item.value is not None]
-            start = time.perf_counter()
+            start, forgotten, failed = time.perf_counter(), 0, 0
             if chunk:
+                place = step.number, self.batched, self.devices
                 rows = index >= self._rows_from
-                stage.run(
-                    chunk, StageContext(number, self.batched, self.devices, seed_globals, rows)
-                )
-            timings.append((len(chunk), time.perf_counter() - start))
+                step.stage.run(chunk, StageContext(*place, seed_globals, rows, step.draws))
+                if step.draws:
+                    forgotten = step.stage.forgotten(chunk)
+                    failed = sum(item.error is not None for item in chunk)
+            timings.append(Timing(len(chunk), time.perf_counter() - start, forgotten, failed))
         return timings
 
     def clear_errors_of_dropped(self, chunk: Chunk) -> None:
         for item in chunk:
             is_bad = type(item.error) is SampleError
-            if is_bad and any(stage.would_drop(item) for stage, _, _ in self.stages):
+            if is_bad and any(step.stage.would_drop(item) for step in self.stages):
                 item.error = None
 
     def record(self, timings: Timings) -> None:
-        for (_, _, stats), (items, seconds) in zip(self.stages, timings):
-            stats.items += items
-            stats.seconds += seconds
+        for step, timing in zip(self.stages, timings):
+            step.record(timing)

@@ -20,6 +20,7 @@ from ...contracts.node import (
     StreamContext,
     Wrapper,
     chunked_by_samples,
+    one_value_each,
     opened,
     unknown_length,
 )
@@ -64,6 +65,11 @@ class WorkerPool:
             return self._children.run(fused, chunk)
         return fused.run(chunk)
 
+    def warn_of_stages_that_kept_nothing(self) -> None:
+        for fused in self.all_fused:
+            for step in fused.stages:
+                step.warn_if_nothing_is_kept()
+
     def close(self) -> None:
         children, self._children = self._children, None
         if children:
@@ -90,13 +96,13 @@ class FusedNode(Wrapper):
         fused = self._fused
         if not self._pool.workers or fused.on_device or fused.only_stacks:
             return self._in_this_thread(context, open_input)
-        for _, _, stats in fused.stages:
-            stats.parallel = True
+        for step in fused.stages:
+            step.stats.parallel = True
         return self._in_the_pool(context, open_input)
 
     def length(self, context: StreamContext) -> float:
         length = self.upstream.length(context)
-        for stage, _, _ in self._fused.stages:
+        for stage in (step.stage for step in self._fused.stages):
             if stage.drops and length < math.inf:
                 name = stage.name if stage.name in ("filter", "join") else "map"
                 promise = " (unless it has may_drop=False)" if name == "map" else ""
@@ -141,7 +147,7 @@ class FusedNode(Wrapper):
             with contextlib.closing(tasks):
                 start = time.perf_counter()
                 for task in tasks:
-                    fused.stages[0][2].starved += time.perf_counter() - start
+                    fused.stages[0].stats.starved += time.perf_counter() - start
                     chunk, timings = task.result(context.scope)
                     self._record(timings)
                     del task
@@ -153,21 +159,22 @@ class FusedNode(Wrapper):
         fused, wanted = self._fused, self._fused.items_at_once
         if fused.decodes_on_device:  # a device wants many samples in one call
             yield from _regrouped(chunks, lambda: max(wanted, CHUNK_ITEMS))
+        elif fused.on_device:  # whose memory is scarce
+            yield from _regrouped(chunks, lambda: wanted) if wanted > 1 else one_value_each(chunks)
         elif wanted > 1:
             yield from _regrouped(chunks, lambda: wanted * max(1, self._task_size // wanted))
         else:
             for chunk in chunks:
                 while chunk:
-                    whole = fused.batched or fused.on_device
-                    count = 1 if whole else math.ceil(len(chunk) / self._task_size)
+                    count = 1 if fused.batched else math.ceil(len(chunk) / self._task_size)
                     size = math.ceil(len(chunk) / count)
                     yield chunk[:size]
                     chunk = chunk[size:]
 
     def _record(self, timings: Timings) -> None:
         self._fused.record(timings)
-        if timings and timings[0][0]:
-            each = sum(seconds for _, seconds in timings) / timings[0][0]
+        if timings and timings[0].items:
+            each = sum(timing.seconds for timing in timings) / timings[0].items
             self._seconds_each += (each - self._seconds_each) / (4 if self._seconds_each else 1)
             fitting = int(_TASK_SECONDS / max(self._seconds_each, 1e-9))
             self._task_size = max(1, min(fitting, 2 * self._task_size, CHUNK_ITEMS))

@@ -94,7 +94,7 @@ class Children:
             raise DataError(
                 live[0].url,
                 live[0].key,
-                fused.stages[0][0].name,
+                fused.stages[0].stage.name,
                 f"a child process {how}",
                 remedy,
             ) from None

@@ -30,6 +30,10 @@ def tensor_of(value: Any) -> Any:
     return torch.from_numpy(value[1][value[2], ...]) if is_row(value) else value
 
 
+def array_of(value: Row | torch.Tensor) -> Any:
+    return value.numpy() if isinstance(value, torch.Tensor) else value[1][value[2]]
+
+
 def with_rows(samples: list[Any]) -> list[Any]:
     """The samples, with rows in each field whose tensors are all alike."""
     if not samples or any(type(sample) is not dict for sample in samples):

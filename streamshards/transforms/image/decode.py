@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from PIL import Image, ImageColor
 
@@ -13,10 +14,9 @@ from ...contracts.item import Chunk, Item
 from ...contracts.recipe import Recipe, Stage
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_callable, check_choice
-from ...core.global_generators import seed_globals
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import IMAGE_FIELDS, Need, spellings
-from ..batching.blocks import rows_of, tensor_of
+from ..batching.blocks import array_of, rows_of, tensor_of
 from . import geometry, jpeg, pillow, resize
 from .budget import room_for
 from .finding import image_field
@@ -70,10 +70,8 @@ class DecodeImage(Transform):
             )
         if self.transform is not None:
             check_callable("transform", self.transform)
-            if self.size is not None:
-                raise ConfigError("decode_image takes a size or a transform, not both")
-        if self.buckets and (self.size or self.transform or self.crop in ("pad", "fit")):
-            raise ConfigError('buckets= takes no size or transform, and crop="center" or "random"')
+        if self.buckets and (self.size or self.crop in ("pad", "fit")):
+            raise ConfigError('buckets= takes no size, and crop="center" or "random"')
         if self.size is None and not self.buckets and (self.crop != "center" or self.fast):
             raise ConfigError("crop= and fast= need a size")
         for name, span in (("scale", self.scale), ("ratio", self.ratio)):
@@ -133,8 +131,6 @@ class DecodeImage(Transform):
         # Pictures that keep their size may be large, so they are not all decoded at once.
         bounded = self.size or self.buckets or self.target
         for some in [items] if bounded else ([item] for item in items):
-            if context.seed_globals and self.transform:
-                seed_globals(context.seed(some[0]))
             if len(self.outs) == 1:
                 self._decode_items(some, self.fields[0], self.outs[0], context, None)
                 continue
@@ -192,13 +188,31 @@ class DecodeImage(Transform):
                         if not is_plain:
                             framing = self._framing_of(header[:2], header.turn, seed, item, leads)
                         plan = planner(header, framing, fast, seed)
-                    # A transform gets the pictures of a list in their order.
-                    kind = slot if self.transform else plan and plan.upright_shape
-                    groups[kind].append((data, plan, seed, item, holder, slot))
+                    groups[plan and plan.upright_shape].append(
+                        (data, plan, seed, item, holder, slot)
+                    )
             except Exception as error:
                 self.blame(item, error, context)
         for pictures in groups.values():
             self._decode_pictures(pictures, context, leads)
+        for item in items if self.transform else ():
+            try:
+                if item.value is not None:
+                    item.value[out] = context.call(
+                        [item], self._transformed, item.value[out], context
+                    )
+            except Exception as error:
+                self.blame(item, error, context)
+
+    def _transformed(self, image: Any, context: StageContext) -> Any:
+        if isinstance(image, list):
+            return [self._transformed(each, context._replace(wants_rows=False)) for each in image]
+        assert self.transform
+        result = self.transform(pillow.picture_of(array_of(image)))
+        if not isinstance(result, Image.Image) or not (self.size or self.buckets):
+            return result
+        planes = pillow.planes_of(result)
+        return rows_of(planes[np.newaxis])[0] if context.wants_rows else torch.from_numpy(planes)
 
     def _decode_pictures(
         self, pictures: list[Picture], context: StageContext, leads: Leads | None
@@ -223,7 +237,7 @@ class DecodeImage(Transform):
         # Copies, so that one image that is kept does not keep the whole block.
         images: list[Any] = (
             rows_of(block)
-            if context.wants_rows and self.crop != "pad" and not self.transform
+            if context.wants_rows and self.crop != "pad"
             else [torch.from_numpy(each.copy() if len(block) > 1 else each) for each in block]
         )
         for index, failure in failures.items():
@@ -233,10 +247,7 @@ class DecodeImage(Transform):
     def finished(self, image: Any, context: StageContext) -> Any:
         if isinstance(image, Exception):
             raise image
-        image = tensor_of(image)
-        if self.transform:
-            return self.transform(Image.merge("RGB", list(map(Image.fromarray, image.numpy()))))
-        return self._framed(image)
+        return self._framed(tensor_of(image))
 
     def _with_pillow(self, data: bytes, seed: int, item: Item, leads: Leads | None) -> torch.Tensor:
         image = pillow.open_header(data)

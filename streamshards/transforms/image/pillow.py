@@ -91,6 +91,17 @@ def rgbx_bands(
         yield np.array((band if band.mode == "RGB" else band.convert("RGB")).convert("RGBX"))
 
 
+def picture_of(planes: Pixels) -> Image.Image:
+    return Image.merge("RGB", list(map(Image.fromarray, planes)))
+
+
+def planes_of(image: Image.Image) -> Pixels:
+    """3 x H x W. Pillow picks out a band twice as fast as NumPy transposes."""
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    data = bytearray().join(image.tobytes("raw", band) for band in "RGB")
+    return np.frombuffer(data, np.uint8).reshape(3, image.height, image.width)
+
+
 def _load(image: Any) -> Any:
     if isinstance(image.fp, _EndRaises):
         image.fp.armed = ImageFile.LOAD_TRUNCATED_IMAGES
