@@ -4,8 +4,10 @@ import base64
 import contextlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 
 class Request(NamedTuple):
@@ -27,13 +29,16 @@ def described(request):
 
 
 class ChatServer(ThreadingHTTPServer):
-    """`answer(request)` gives a text, or a dict with status, headers, text, finish, cut or raw."""
+    """`answer(request)` gives a text, or a dict with status, headers, text, finish, cut or raw.
+
+    With `drip`, the reply starts with those bytes and goes on with a space now and then.
+    """
 
     request_queue_size = 256
 
     def __init__(self, answer=described, port=0):
         super().__init__(("127.0.0.1", port), ChatHandler)
-        self.answer, self.requests = answer, []
+        self.answer, self.requests, self.connections = answer, [], 0
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     @property
@@ -48,6 +53,10 @@ class ChatServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def verify_request(self, *_):
+        self.connections += 1
+        return True
+
     def handle_error(self, *_):
         pass  # clients are killed in the middle of requests
 
@@ -61,7 +70,7 @@ class ChatHandler(BaseHTTPRequestHandler):
         self.server.requests.append(
             request := Request(body, {name.title(): value for name, value in self.headers.items()})
         )
-        found = self.path == "/v1/chat/completions"
+        found = urlsplit(self.path).path == "/v1/chat/completions"  # a proxy gets whole URLs
         step = self.server.answer(request) if found else {"status": 404, "text": "Not Found"}
         step = {"text": step} if isinstance(step, str) else step
         message = {"role": "assistant", "content": step.get("text"), **step.get("message", {})}
@@ -69,6 +78,11 @@ class ChatHandler(BaseHTTPRequestHandler):
         if "status" in step:
             reply = {"error": {"message": step.get("text", "trouble")}}
         content = step.get("raw", json.dumps(reply).encode())
+        if "drip" in step:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n" + step["drip"])
+            for _ in range(200):
+                self.wfile.write(b" ")
+                time.sleep(0.05)
         self.send_response(step.get("status", 200))
         headers = {"Content-Type": "application/json", "Content-Length": len(content)}
         for name, value in {**headers, **step.get("headers", {})}.items():

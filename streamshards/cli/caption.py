@@ -23,7 +23,7 @@ from typing import Any
 from ..core.errors import BadData, ConfigError, describe
 from ..core.limits import DEFAULT_LIMITS
 from ..distributed.torchrun import ending_together
-from ..io.text import decode_text, parse_json
+from ..io.text import decode_text, parse_json, read_whole
 from ..jobs.bounded_image import MAX_PIXELS
 from ..jobs.caption.api import CONCURRENCY, CaptionError, CaptionSummary, caption
 from ..jobs.caption.local.huggingface import DEFAULT_MODEL, DTYPES
@@ -50,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--field", help="the caption's name in the output (default: caption)")
     add("--ask", action="append", metavar="NAME=PROMPT", help="or NAME=@FILE; may be repeated")
     add("--plain-prompt", help="for images without alt-text")
+    add(
+        "--keep-alt-text", action="store_true", default=None, help="even if it is like IMG_2041.JPG"
+    )
     add("--system", help="the system prompt")
     add("--alt-tokens", type=number, metavar="N", help=f"where text is cut (default: {ALT_TOKENS})")
 
@@ -120,6 +123,8 @@ def _lines(summary: CaptionSummary, options: argparse.Namespace) -> Iterator[str
                 yield f"  {labels.get(name, name)}: {text}"
     flags = ", ".join(f"{count} {flag}" for flag, count in summary.flags.items())
     flagged = f"; flagged: {flags}" if flags else ""
+    if summary.junk_alt_text:
+        flagged += f"; {summary.junk_alt_text} junk alt-texts left out"
     if options.limit:
         yield f"{summary.rows} tried, {summary.skipped} skipped{flagged}; nothing was written"
     else:
@@ -140,9 +145,13 @@ def _asks(entries: list[str]) -> dict[str, str]:
 
 def _text(flag: str, path: str) -> str:
     try:
-        return decode_text(Path(path).expanduser().read_bytes()).replace("\r\n", "\n")
+        with Path(path).expanduser().open("rb") as file:
+            text = decode_text(read_whole(file, DEFAULT_LIMITS, "text_bytes"))
+        if not text.strip():
+            raise BadData("it is empty")
     except (OSError, BadData) as error:
         raise ConfigError(f"{flag} cannot read {path}: {describe(error)}") from None
+    return text.replace("\r\n", "\n")
 
 
 def _json(flag: str, data: bytes) -> Any:

@@ -13,6 +13,7 @@ from ..contracts.item import Chunk, Item
 from ..contracts.recipe import Recipe, Stage
 from ..contracts.transform import StageContext
 from ..core.errors import BadData
+from ..core.members import only_picture
 from ..transforms.image import jpeg, pillow
 from ..transforms.image.decode import DecodeImage
 from ..transforms.image.finding import image_field
@@ -39,10 +40,10 @@ class BoundedImage(DecodeImage):
         self.run_each(items, context)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        if isinstance(value.get("image"), Image.Image | torch.Tensor):
-            image = self._shrunk(_as_picture(value["image"]))
+        if isinstance(decoded := only_picture(value.get("image")), Image.Image | torch.Tensor):
+            image = self._shrunk(_as_picture(decoded))
         else:
-            data = value.pop(image_field(value, None))
+            data = only_picture(value.pop(image_field(value, None)))
             if not isinstance(data, bytes):
                 raise BadData(f"the image must be one picture, not a {type(data).__name__}")
             header = jpeg.read_header(data, exif=True)

@@ -73,11 +73,17 @@ class SubsetNode(Wrapper):
     def _table(self) -> IdTable:
         ids, field = self._stage.ids, self._stage.field
         try:
-            table = table_of_file(ids, field) if isinstance(ids, str) else table_of_collection(ids)
+            table = (
+                table_of_file(ids, field, self._stage.limits)
+                if isinstance(ids, str)
+                else table_of_collection(ids)
+            )
         except BadData as error:
             raise ConfigError(f"subset(): {error}") from None
         if table.example is None and not self._stage.exclude:
-            raise ConfigError(f"subset() would keep nothing, since {self._stage.shown} has no id")
+            raise ConfigError(
+                f"subset() would keep nothing: {self._stage.shown} has no id, or is empty"
+            )
         return table
 
     def open(self, context: StreamContext, state: State) -> Chunks:

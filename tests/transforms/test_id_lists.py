@@ -16,7 +16,7 @@ SAMPLES = ss.samples([{"__key__": key} for key in KEYS])
 def test_an_empty_list_excludes_nothing(tmp_path):
     np.save(tmp_path / "ids.npy", [])
     pq.write_table(pa.table({}), tmp_path / "ids.parquet")
-    texts = [save(tmp_path / f"{n}.txt", text) for n, text in enumerate([b" ", b"\n", b"[]"])]
+    texts = [save(tmp_path / f"{n}.txt", text) for n, text in enumerate([b"", b"\n", b"[]"])]
     for ids in (np.array([]), tmp_path / "ids.npy", tmp_path / "ids.parquet", *texts):
         assert keys(run(SAMPLES.subset(ids, exclude=True))) == KEYS
     with pytest.raises(ss.ConfigError, match="would keep nothing"):

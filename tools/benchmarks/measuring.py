@@ -26,9 +26,9 @@ def corpus(kind: str) -> list[str]:
     return [str(url) for url in ss.list_shards(FOLDER / kind)]
 
 
-def checkout_of_the_release() -> Path:
-    if not (folder := FOLDER.resolve() / RELEASE).exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "streamshards"])
+def checkout_of_the_release(commit: str = RELEASE) -> Path:
+    if not (folder := FOLDER.resolve() / commit).exists():
+        archive = subprocess.check_output(["git", "archive", commit, "streamshards"])
         folder.mkdir()
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder

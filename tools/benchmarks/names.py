@@ -1,9 +1,11 @@
 """How many of the alt-texts' names the default model keeps, in captions that are no copies.
 
 A name is kept if the caption holds it in any letter case. `asked` only asks for the names, as the
-default prompt of other models does. `begun` is the default model's own default.
+default prompt of other models does. `begun` is the default model's own default. `junk` gives the
+same pictures alt-texts that say nothing.
 """
 
+import itertools
 import re
 import statistics
 import tempfile
@@ -11,12 +13,18 @@ from collections import Counter
 from typing import Any
 
 import streamshards as ss
+from streamshards.jobs.caption.junk_alt import useful_part
 from streamshards.jobs.caption.prompts import PROMPT
 
+from .crawled_texts import GOOD, JUNK
 from .measuring import FOLDER
 from .named_pictures import HALVES, NamedPicture
 
-WAYS: dict[str, dict[str, Any]] = {"asked": {"prompt": PROMPT}, "begun": {}}
+WAYS: dict[str, dict[str, Any]] = {
+    "asked": {"prompt": PROMPT},
+    "begun": {},
+    "500M, asked": {"model": "HuggingFaceTB/SmolVLM-500M-Instruct"},
+}
 
 
 def words(text: str) -> set[str]:
@@ -45,16 +53,39 @@ def figures(pictures: list[NamedPicture], samples: list[dict[str, Any]]) -> dict
     }
 
 
+def write(pictures: list[NamedPicture], alts: list[str], folder: str) -> str:
+    rows = (
+        {"__key__": str(n), picture.file.rpartition(".")[2]: picture.read(), "txt": alt}
+        for n, (alt, picture) in enumerate(zip(alts, itertools.cycle(pictures)))
+    )
+    ss.write(rows, folder)
+    return folder
+
+
+def crawled(pictures: list[NamedPicture], first: int, scratch: str) -> dict[str, Any]:
+    """Junk has reached a caption if that is not the one that its picture gets with no alt-text."""
+    junk, good = JUNK[first::2], GOOD[first::2]
+    data = write(pictures, [""] * len(pictures) + junk, f"{scratch}/junk")
+    # A reply's start is enough to tell. Alone, it does not depend on the others in its batch.
+    ss.caption(data, f"{data}-out", max_new_tokens=4, batch_size=1, progress=False)
+    captions = [sample["caption"] for sample in ss.shards(data).join(f"{data}-out")]
+    plain, rest = captions[: len(pictures)], captions[len(pictures) :]
+    reached = [caption for caption, own in zip(rest, itertools.cycle(plain)) if caption != own]
+    dropped = [alt for alt, part in good if part not in useful_part(alt)]
+    return {
+        "share of the junk that reaches a caption": len(reached) / len(junk),
+        "share of the good that is dropped or harmed": len(dropped) / len(good),
+        "reached": reached,
+        "dropped": dropped,
+    }
+
+
 def measure() -> dict[str, Any]:
     found = {}
-    for half, pictures in HALVES.items():
+    for first, (half, pictures) in enumerate(HALVES.items()):
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            data = f"{scratch}/data"
-            rows = (
-                {"__key__": str(n), each.file.rpartition(".")[2]: each.read(), "txt": each.alt}
-                for n, each in enumerate(pictures)
-            )
-            ss.write(rows, data)
+            found[f"{half}, junk"] = crawled(pictures, first, scratch)
+            data = write(pictures, [each.alt for each in pictures], f"{scratch}/data")
             for way, options in WAYS.items():
                 captions, scores = f"{scratch}/{way}", f"{scratch}/{way}-scores"
                 ss.caption(data, captions, progress=False, **options)

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,10 @@ import requests
 import streamshards as ss
 from streamshards.jobs.caption.server.client import ChatClient
 
-from .measuring import FOLDER, corpus
+from .measuring import FOLDER, checkout_of_the_release, corpus
 
 SLOTS, SHARDS, SAMPLES_A_SHARD, TIMES = 64, 40, 50, 6
+BEFORE, ROUNDS = "cdaf78f", 3  # 0.2.0, which sent its requests with OpenAI's client
 
 
 @contextlib.contextmanager
@@ -32,12 +34,13 @@ def stub(shortest: float, longest: float) -> Iterator[str]:
             server.kill()
 
 
-def run(shards: list[str], url: str) -> dict[str, float]:
+def run(shards: list[str], url: str, checkout: Path | None = None) -> dict[str, float]:
     """The stub's report, with the CPU time and the peak memory of the job's process."""
     with tempfile.TemporaryDirectory(dir=FOLDER) as out:
-        command = [sys.executable, "-m", "streamshards", "caption", *shards, "--out", out]
+        command = [sys.executable, "-m", "streamshards", "caption", "--out", os.path.abspath(out)]
+        command += map(os.path.abspath, shards)
         command += ["--server", url, "--model=stub", f"--concurrency={SLOTS}", "--quiet"]
-        job = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        job = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=checkout)
         _, status, usage = os.wait4(job.pid, 0)
     if status:
         raise RuntimeError("the job failed")
@@ -54,15 +57,25 @@ def linked(shards: list[str], times: int, folder: str) -> list[str]:
 
 
 def client_milliseconds(url: str, shard: str) -> float:
-    """The CPU time of one request in OpenAI's client, with a body of the job's size."""
+    """The CPU time of one request in the client, with a body of the job's size."""
     images = [sample["jpeg"] for sample in ss.shards(shard)]
-    client = ChatClient(None, 60)
+    client = ChatClient([url], None, 60)
     client.send(url, b"{}")
     bodies = list(map(base64.b64encode, images))
     start = time.process_time()
     for body in bodies:
         client.send(url, body)
     return 1000 * (time.process_time() - start) / len(bodies)
+
+
+def instant_rates(url: str) -> dict[str, int]:
+    """Median images a second, from the first request to the last reply."""
+    checkouts = {"now": None, "0.2.0": checkout_of_the_release(BEFORE)}
+    rates: dict[str, list[float]] = {name: [] for name in checkouts}
+    for name in [*checkouts] * ROUNDS:
+        report = run(corpus("small"), url, checkouts[name])
+        rates[name].append(report["requests"] / report["seconds"])
+    return {name: round(statistics.median(each)) for name, each in rates.items()}
 
 
 def measure() -> dict[str, Any]:
@@ -73,12 +86,13 @@ def measure() -> dict[str, Any]:
             slow = run(short, url)
         with stub(0, 0) as url:
             few, many = run(short, url), run(linked(short, TIMES, f"{scratch}/many"), url)
-            instant = run(corpus("small"), url)
+            rates = instant_rates(url)
             client = client_milliseconds(url, corpus("small")[0])
     each = (many["cpu"] - few["cpu"]) / (many["requests"] - few["requests"])
     return {
         "share of slots busy": round(slow["busy"], 3),
-        "images/s with instant replies": round(instant["requests"] / instant["seconds"]),
+        "images/s with instant replies": rates,
+        "over 0.2.0": round(rates["now"] / rates["0.2.0"], 2),
         "CPU ms an image": {"job": round(1000 * each, 2), "client alone": round(client, 2)},
         "peak MB by number of shards": {
             SHARDS: round(few["megabytes"]),

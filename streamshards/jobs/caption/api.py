@@ -17,7 +17,7 @@ from ..folder import stored_settings
 from ..inputs import INPUT_OPTIONS, pipeline_of
 from ..summary import JobError, Summary
 from .checks import CHECKS
-from .missing_alt import WITHOUT_ALT
+from .missing_alt import JUNK_ALT, WITHOUT_ALT
 from .options import Wishes, recipe_for
 
 CONCURRENCY = 64
@@ -25,11 +25,16 @@ CONCURRENCY = 64
 
 @dataclass
 class CaptionSummary(Summary):
-    """`flags` counts the captions of this run that failed each check."""
+    """`flags` counts the captions of this run that failed each check.
+
+    `without_alt_text` counts the samples that have none, and `junk_alt_text` those that were
+    captioned without theirs, since it says nothing about the picture.
+    """
 
     captions: int = 0
     without_alt_text: int = 0
     flags: dict[str, int] = dataclasses.field(default_factory=dict)
+    junk_alt_text: int = 0
 
 
 class CaptionError(JobError):
@@ -85,6 +90,7 @@ def caption(
         ask=ask,
         max_pixels=None if max_pixels is None else check_int("max_pixels", max_pixels, 0),
         retries=check_int("retry_flagged", retry_flagged, 0),
+        concurrency=check_int("concurrency", CONCURRENCY if concurrency is None else concurrency),
         alt_field=alt_field,
         seed=seed,
         format=format,
@@ -140,5 +146,9 @@ def _of_captions(summary: Summary) -> CaptionSummary:
     counts = summary.counts
     flags = {flag: counts[f"flag {flag}"] for flag in CHECKS if counts[f"flag {flag}"]}
     return CaptionSummary(
-        **vars(summary), captions=summary.rows, without_alt_text=counts[WITHOUT_ALT], flags=flags
+        **vars(summary),
+        captions=summary.rows,
+        without_alt_text=counts[WITHOUT_ALT],
+        junk_alt_text=counts[JUNK_ALT],
+        flags=flags,
     )

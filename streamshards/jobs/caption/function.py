@@ -9,6 +9,7 @@ from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import fields_of
 from ...io.text import parse_json
+from .junk_alt import useful_part
 from .missing_alt import MissingAlt, labels_of
 from .prompts import Prompts
 from .retry import Columns
@@ -38,8 +39,9 @@ class CaptionFunction(ABC):
         prompts = self.prompts
         wanted = (bool(prompts and prompts.uses_json) or not alt.strip() for alt in alts)
         records = [self._record(sample) if needs else {} for sample, needs in zip(samples, wanted)]
+        used = list(map(useful_part, alts)) if prompts and prompts.drops_junk else alts
         questions = {
-            name: [prompts.question(name, *each) for each in zip(alts, records, keys)]
+            name: [prompts.question(name, *each) for each in zip(used, records, keys)]
             if prompts
             else alts
             for name in self.columns.names
@@ -47,8 +49,9 @@ class CaptionFunction(ABC):
         return {
             "__key__": keys,
             "text": alts,
+            "used text": used,
             "image": [sample["image"] for sample in samples],
-            "labels": list(map(labels_of, alts, records)),
+            "labels": list(map(labels_of, alts, used, records)),
             "questions": questions,
         }
 

@@ -8,12 +8,13 @@ from typing import Any
 log = logging.getLogger("streamshards")
 _ENOUGH_SAMPLES, _MOST_KEYS, _KEYS_SHOWN = 100, 1000, 30
 _SAMPLE, WITHOUT_ALT, _KEY = "samples", "without alt-text", "JSON key "
+JUNK_ALT = "junk alt-text"
 
 
-def labels_of(alt: str, record: Mapping[str, Any]) -> list[str]:
-    """What is counted of a sample."""
+def labels_of(alt: str, used: str, record: Mapping[str, Any]) -> list[str]:
+    """What is counted of a sample. `used` is what the model gets of its alt-text."""
     if alt.strip():
-        return [_SAMPLE]
+        return [_SAMPLE] if used else [_SAMPLE, JUNK_ALT]
     return [_SAMPLE, WITHOUT_ALT, *(f"{_KEY}{key[:60]}" for key in list(record)[:_KEYS_SHOWN])]
 
 

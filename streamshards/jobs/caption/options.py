@@ -22,7 +22,7 @@ from .retry import TRIES, Columns
 from .server.function import ChatRequest, ServedCaptions
 from .server.pool import ServerPool
 
-_OF_PROMPTS = {"prompt", "plain_prompt", "system", "alt_tokens"}
+_OF_PROMPTS = {"prompt", "plain_prompt", "system", "alt_tokens", "keep_alt_text"}
 _OF_SERVERS = {"api_key_env", "request_timeout", "server_wait"}
 _OF_REQUESTS = {field.name for field in dataclasses.fields(ChatRequest)} - {"model"}
 _OF_NETWORKS = {field.name for field in dataclasses.fields(HuggingFaceCaptioner)}
@@ -40,6 +40,7 @@ class Wishes:
     ask: Mapping[str, str] | None
     max_pixels: int | None
     retries: int
+    concurrency: int
     alt_field: str | None
     seed: int
     format: str
@@ -94,31 +95,43 @@ class CaptionRecipe(NamedTuple):
 def recipe_for(
     wishes: Wishes, pipeline: Pipeline, stored: dict[str, Any] | None, overwrite: bool
 ) -> CaptionRecipe:
-    """A folder of the first release goes on with its defaults, unless it is to be made again."""
-    is_first = stored and "split_images" in stored and "max_pixels" not in stored
+    """A folder of an earlier release goes on with its defaults, unless it is to be made again."""
     recipe = None
-    if is_first and wishes.server is None and not wishes.is_own:
-        recipe = _recipe(wishes, pipeline, stored, as_first_released=True)
-        if overwrite and recorded(recipe.settings, wishes.format) != stored:
+    if stored and not wishes.is_own:
+        is_first = "split_images" in stored and "max_pixels" not in stored and not wishes.server
+        has_our_prompt = stored.get("prompt") in (PROMPT, PROMPT_TO_BEGIN)
+        if is_first or (has_our_prompt and "keep_alt_text" not in stored):
+            recipe = _recipe(wishes, pipeline, stored, as_first_released=is_first, knows_junk=False)
+        if recipe and overwrite and recorded(recipe.settings, wishes.format) != stored:
             recipe = None
-    recipe = recipe or _recipe(wishes, pipeline, stored, as_first_released=False)
+    recipe = recipe or _recipe(wishes, pipeline, stored, as_first_released=False, knows_junk=True)
     if recipe.fn.prompts:
         recipe.fn.prompts.warn_of_mistakes()
     return recipe
 
 
 def _recipe(
-    wishes: Wishes, pipeline: Pipeline, stored: dict[str, Any] | None, as_first_released: bool
+    wishes: Wishes,
+    pipeline: Pipeline,
+    stored: dict[str, Any] | None,
+    as_first_released: bool,
+    knows_junk: bool,
 ) -> CaptionRecipe:
     field, is_bounded = wishes.field or "caption", not (wishes.is_own or as_first_released)
     max_pixels = MAX_PIXELS * is_bounded if wishes.max_pixels is None else wishes.max_pixels
-    prompts = None if wishes.is_own else _prompts(wishes, field, as_first_released)
+    prompts = None if wishes.is_own else _prompts(wishes, field, as_first_released, knows_junk)
     columns = Columns(tuple(wishes.ask or [field]), wishes.retries, "schema" in wishes.options)
     shared = columns, prompts, wishes.alt_field, pipeline._recipe.limits
     fn: CaptionFunction
     if wishes.server is not None:
         request = ChatRequest(wishes.model, **wishes.some(_OF_REQUESTS))
-        fn = ServedCaptions(ServerPool(wishes.server, **wishes.some(_OF_SERVERS)), request, *shared)
+        servers = ServerPool(
+            wishes.server,
+            **wishes.some(_OF_SERVERS),
+            concurrency=wishes.concurrency,
+            limits=pipeline._recipe.limits,
+        )
+        fn = ServedCaptions(servers, request, *shared)
         settings = {**vars(request), "served": True}
     else:
         captioner = _network(wishes, stored, as_first_released) if prompts else wishes.model
@@ -129,6 +142,8 @@ def _recipe(
     if prompts:
         settings |= {"plain_prompt": prompts.plain_prompt}
         settings |= {"ask": prompts.ask} if wishes.ask else {"prompt": prompts.ask[field]}
+        if knows_junk and _is_alt_ours(wishes):
+            later |= {"keep_alt_text": not prompts.drops_junk}
         later |= {"system": prompts.system, "begin": prompts.begin or None}
         later |= {"alt_tokens": None if prompts.alt_tokens == ALT_TOKENS else prompts.alt_tokens}
     settings |= {name: value for name, value in later.items() if value is not None}
@@ -139,14 +154,21 @@ def _recipe(
     )
 
 
-def _prompts(wishes: Wishes, field: str, as_first_released: bool) -> Prompts:
+def _prompts(wishes: Wishes, field: str, as_first_released: bool, knows_junk: bool) -> Prompts:
     options = wishes.some(_OF_PROMPTS | {"begin"})
+    drops_junk = not options.pop("keep_alt_text", False) and knows_junk and _is_alt_ours(wishes)
     default = PROMPT
     is_default = not (wishes.ask or as_first_released or {"prompt", "begin"} & options.keys())
     if is_default and wishes.server is None and wishes.model in (None, DEFAULT_MODEL):
         default, options["begin"] = PROMPT_TO_BEGIN, BEGIN
     prompt = options.pop("prompt", default)
-    return Prompts(wishes.ask or {field: prompt}, **options)
+    return Prompts(wishes.ask or {field: prompt}, **options, drops_junk=drops_junk)
+
+
+def _is_alt_ours(wishes: Wishes) -> bool:
+    """Whether only our own prompt takes the alt-text. A user's gets it unchanged."""
+    texts = wishes.some({"system", "begin", "plain_prompt"}).values()
+    return not (wishes.ask or "prompt" in wishes.options or any("{alt}" in str(t) for t in texts))
 
 
 def _network(wishes: Wishes, stored: dict[str, Any] | None, as_first_released: bool) -> Any:

@@ -49,7 +49,7 @@ class Question(NamedTuple):
 
 
 class Prompts:
-    """`ask` has the prompt for each caption's name."""
+    """`ask` has the prompt for each caption's name. `drops_junk` asks for cleaned alt-text."""
 
     def __init__(
         self,
@@ -58,7 +58,9 @@ class Prompts:
         system: str | None = None,
         begin: str = "",
         alt_tokens: int = ALT_TOKENS,
+        drops_junk: bool = False,
     ) -> None:
+        self.drops_junk = drops_junk
         self.ask, self.system, self.begin = dict(ask), system, begin
         self.plain_prompt = PLAIN_PROMPT if plain_prompt is None else plain_prompt
         self.alt_tokens = check_int("alt_tokens", alt_tokens)
@@ -86,8 +88,8 @@ class Prompts:
             prompt = self.plain_prompt
             self._tell(
                 "plain",
-                f"{key!r} has no alt-text, so it and others like it get the built-in prompt "
-                f"{PLAIN_PROMPT!r}. --plain-prompt sets your own",
+                f"{key!r} has no alt-text{' of use' * self.drops_junk}, so it and others like it "
+                f"get the built-in prompt {PLAIN_PROMPT!r}. --plain-prompt sets your own",
             )
         values = {
             each: "" if record is None else self._value(each, record, key)

@@ -40,7 +40,7 @@ class Columns:
 
     def of(self, batch: Mapping[str, Any], ask: Ask) -> dict[str, list[Any]]:
         """`ask` gives a caption or an exception for each sample."""
-        alts = batch["text"]
+        alts, used = batch["text"], batch["used text"]
         before = batch.get("__before__") or [None] * len(alts)
         errors: dict[int, Exception] = {}
         labels = [list(each) for each in batch["labels"]]
@@ -57,7 +57,7 @@ class Columns:
                     if isinstance(value, Exception) and not attempt:
                         errors[place] = value
                     else:
-                        answers[place] = self._better(answers[place], value, alts[place])
+                        answers[place] = self._better(answers[place], value, used[place])
             columns[name] = [errors.get(n, answer.value) for n, answer in enumerate(answers)]
             columns[name + FLAGS] = [answer.flags or ABSENT for answer in answers]
             columns[name + TRIES] = [

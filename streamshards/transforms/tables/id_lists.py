@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import BadData, ConfigError, describe
-from ...core.limits import DEFAULT_LIMITS, Limits
+from ...core.limits import Limits
 from ...core.masking import mask, shortened
 from ...core.members import find_field
 from ...core.url_identity import url_identity
@@ -94,7 +94,7 @@ def table_of_collection(ids: Any) -> IdTable:
     return IdTable(pairs[np.lexsort((pairs["f1"], pairs["f0"]))], next(iter(values), None))
 
 
-def table_of_file(url: str, field: str, limits: Limits = DEFAULT_LIMITS) -> IdTable:
+def table_of_file(url: str, field: str, limits: Limits) -> IdTable:
     try:
         with SeekableFile(url, Transport()) as file:
             version = ascii(file.head())
@@ -115,8 +115,8 @@ def table_of_file(url: str, field: str, limits: Limits = DEFAULT_LIMITS) -> IdTa
 def _table_in(path: str, name: str, field: str, version: str, limits: Limits) -> IdTable:
     with open(path, "rb") as file:
         refuse_lfs_pointer(start := file.read(64))
-    if not start:
-        raise BadData("it is empty (0 bytes)")
+    if not start and (name.endswith(".npy") or is_table_name(name)):
+        raise BadData("it is empty (0 bytes), which no file of its format is")
     if name.endswith(".npy") or start.startswith(b"\x93NUMPY"):
         array = np.load(path, mmap_mode="r")
         if _are_uids(array):

@@ -53,7 +53,7 @@ class LocalCaptions(CaptionFunction):
             prepared = self._prepare(queries)
         if attempt or name != self.columns.names[0]:
             seed = stable_hash(seed, name, attempt)
-        answers = self._generate(prepared, seed, again=attempt > 0) | prepared.refused
+        answers = self._generate(prepared, seed, attempt > 0, is_first=True) | prepared.refused
         return [answers[query.key] for query in queries]
 
     def _inputs(self, queries: Sequence[_Query]) -> Any:
@@ -81,7 +81,9 @@ class LocalCaptions(CaptionFunction):
         good = [query for query in queries if query.key not in refused]
         return _Prepared(good, self._inputs(good) if good else None, refused)
 
-    def _generate(self, batch: _Prepared, seed: int, again: bool) -> dict[str, Any]:
+    def _generate(
+        self, batch: _Prepared, seed: int, again: bool, is_first: bool = False
+    ) -> dict[str, Any]:
         """The draws depend on `seed` and the keys alone, and not on what ran before."""
         keys, generate = [query.key for query in batch.queries], self._captioner.generate
         if not keys:
@@ -101,6 +103,10 @@ class LocalCaptions(CaptionFunction):
         torch.cuda.empty_cache()
         if len(keys) == 1:
             self._check_that_it_works(keys[0])
+            if is_first:  # in a larger batch, it would have had another try among the halves
+                return self._generate(
+                    batch._replace(inputs=self._inputs(batch.queries)), seed, again
+                )
             return {keys[0]: SampleError("", keys[0], "model", reason, "")}
         if lacks_memory:
             log.warning(

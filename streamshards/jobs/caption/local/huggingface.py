@@ -13,6 +13,7 @@ from ....core.errors import ConfigError, check_choice, describe
 from ....distributed.devices import pick_device
 from ..escaping import ForTokenizer
 from ..prompts import ALT_TOKENS, Question
+from ..reasoning import without_reasoning
 from ..retry import RETRY_TEMPERATURE
 from .captioner import generation_options, marked
 
@@ -156,7 +157,7 @@ class HuggingFaceCaptioner:
             tokenizer.batch_decode(ids, skip_special_tokens=True) for ids in (output, prompt)
         )
         rests = (text.strip().removeprefix(echo.strip()) for text, echo in zip(texts, echoes))
-        captions = list(map(_with_beginning, call.beginnings, rests))
+        captions = list(map(_with_beginning, call.beginnings, map(without_reasoning, rests)))
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
         return marked(captions, output, self.max_new_tokens, ends)

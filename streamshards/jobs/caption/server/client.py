@@ -1,22 +1,45 @@
-"""One request to one server, through OpenAI's client."""
+"""One request to one server."""
 
-import json
 import os
-import threading
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from ....core.errors import ConfigError, describe, import_extra
+import urllib3
+from urllib3 import exceptions
+
+from ....core.errors import BadData, ConfigError, StreamShardsError, describe, is_local_fault
+from ....core.limits import DEFAULT_LIMITS, Limits
 from ....core.masking import mask, printable
+from ....io.remote.connection import failure_of
 from ....io.remote.http_answers import seconds_to_wait
+from ....io.text import mend_surrogates, parse_json, read_whole
+from ....version import __version__
+from .connections import connections_to, proxy_for
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-_CONNECT_SECONDS = 10.0
+_ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _LONGEST_MESSAGE = 500
+# Another try is for the pool to make, since it may have to go to another server.
+_ONLY_REDIRECTS = urllib3.Retry(
+    total=None,
+    connect=False,
+    read=False,
+    other=0,
+    redirect=5,
+    raise_on_redirect=False,
+    respect_retry_after_header=False,
+)
+_NATURAL_ENDINGS = {"", "stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete"}
+_FILTERED = re.compile("filter|safety|refus|recitation|prohibit|block|sensitive|guardrail")
 
 
 class Reply(NamedTuple):
+    """`is_cut` unless the model itself is known to have ended it."""
+
     text: str
-    finish_reason: str | None
+    is_cut: bool
     is_refusal: bool
 
 
@@ -29,76 +52,106 @@ class RequestFault(Exception):
 
 
 class ChatClient:
-    """Each thread has a connection of its own, since a shared pool slows down as it grows."""
-
-    def __init__(self, key_variable: str | None, timeout: float) -> None:
-        self._openai, self._http = (import_extra(name, "server") for name in ("openai", "httpx2"))
+    def __init__(
+        self,
+        urls: Iterable[str],
+        key_variable: str | None,
+        timeout: float,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
         self._key = os.environ.get(key_variable or KEY_VARIABLE, "").strip()
         if key_variable and not self._key:
             raise ConfigError("the variable that --api-key-env names is not set")
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("the API key holds a line break, or a character that is not ASCII")
-        self._timeout = self._http.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS))
-        self._trust = self._http.create_ssl_context()  # slow to make, so it is shared
-        self._clients: dict[tuple[int, str], Any] = {}
+        self._timeout, self._limits = urllib3.Timeout(total=timeout), limits
+        self._routes = {url: (connections_to(url), *self._address(url)) for url in urls}
 
     def send(self, url: str, body: bytes) -> Reply:
-        openai, http = self._openai, self._http
         try:
-            response = self._client(url).post(
-                "/chat/completions", content=body, cast_to=http.Response
-            )
-        except openai.APIStatusError as error:
-            message = f"{error.status_code} {_message_of(error.body)}"
-            wait = max(0.0, seconds_to_wait(error.response.headers.get("retry-after", "")))
-            raise RequestFault(error.status_code, self._shown(message, url), wait) from None
-        except openai.APIConnectionError as error:
-            cause = error.__cause__ or error
-            kind = "timeout" if isinstance(error, openai.APITimeoutError) else "cut"
-            if isinstance(cause, http.ConnectError | http.ConnectTimeout):
-                kind = "unreachable"
-            raise RequestFault(kind, self._shown(describe(cause), url)) from None
+            response, data = self._post(url, body)
+        except BadData as error:
+            raise self._fault("cut", f"the reply is refused: {error}", url) from None
+        except (exceptions.HTTPError, OSError) as error:
+            raise self._failure(getattr(error, "reason", None) or error, url) from None
+        if response.status >= 300:
+            wait = max(0.0, seconds_to_wait(response.headers.get("Retry-After", "")))
+            message = f"{response.status} {self._message_in(data)}"
+            raise self._fault(response.status, message, url, wait)
         try:
-            return _reply_in(json.loads(response.content))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            message = f"the reply is cut, or is no chat completion: {response.text}"
-            raise RequestFault("cut", self._shown(message, url)) from None
+            return _reply_in(parse_json(data, self._limits))
+        except (BadData, ValueError, LookupError, TypeError, AttributeError):
+            message = f"the reply is cut, or is no chat completion: {data.decode(errors='replace')}"
+            raise self._fault("cut", message, url) from None
 
     def close(self) -> None:
-        for client in list(self._clients.values()):
-            client.close()
+        for connections, _, _ in self._routes.values():
+            connections.clear()
 
-    def _client(self, url: str) -> Any:
-        if (place := (threading.get_ident(), url)) not in self._clients:
-            self._clients[place] = self._openai.OpenAI(
-                base_url=url,
-                api_key=self._key or "none",
-                timeout=self._timeout,
-                max_retries=0,  # a retry may have to go to another server
-                http_client=self._openai.DefaultHttpxClient(verify=self._trust),
-            )
-        return self._clients[place]
+    def _address(self, url: str) -> tuple[str, dict[str, str]]:
+        """Where to post, and the headers."""
+        parts = urllib3.util.parse_url(f"{url}/chat/completions")
+        headers = {name: os.environ[each] for name, each in _ACCOUNT.items() if each in os.environ}
+        headers |= {"Content-Type": "application/json", "User-Agent": f"streamshards/{__version__}"}
+        headers["Authorization"] = f"Bearer {self._key or 'none'}"
+        if parts.auth:
+            basic = urllib3.make_headers(basic_auth=unquote(parts.auth))
+            headers["Authorization"] = basic["authorization"]
+        return parts._replace(auth=None).url, headers
 
-    def _shown(self, text: str, url: str) -> str:
+    def _post(self, url: str, body: bytes) -> tuple[Any, bytes]:
+        connections, address, headers = self._routes[url]
+        response = connections.urlopen(
+            "POST",
+            address,
+            body=body,
+            headers=headers,
+            timeout=self._timeout,
+            retries=_ONLY_REDIRECTS,
+            preload_content=False,
+        )
+        try:
+            return response, read_whole(response, self._limits, "text_bytes")
+        except BadData:
+            response.close()
+            raise
+
+    def _failure(self, error: Any, url: str) -> Exception:
+        if is_local_fault(cause := failure_of(error)):
+            return StreamShardsError(f"this machine cannot send a request: {describe(cause)}")
+        if isinstance(error, exceptions.ReadTimeoutError):
+            return self._fault("timeout", "no whole reply within --request-timeout", url)
+        if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ProxyError) or (
+            isinstance(error, exceptions.SSLError) and "CERTIFICATE" in str(error)
+        ):
+            return self._fault("unreachable", describe(error), url)
+        return self._fault("cut", describe(error), url)
+
+    def _message_in(self, data: bytes) -> str:
+        try:
+            body = parse_json(data, self._limits)
+        except BadData:
+            return data.decode(errors="replace")
+        for name in ("error", "message", "detail"):
+            body = body.get(name) or body if isinstance(body, dict) else body
+        return str(body)
+
+    def _fault(self, kind: int | str, text: str, url: str, wait: float = 0.0) -> RequestFault:
         """Servers echo the key, and whole requests."""
         text = text.replace(self._key, "***") if self._key else text
-        return printable(mask(" ".join(text[: 4 * _LONGEST_MESSAGE].split()), url))[
-            :_LONGEST_MESSAGE
-        ]
+        text = printable(mask(" ".join(text[: 4 * _LONGEST_MESSAGE].split()), url))
+        via = f" (through the proxy {mask(proxy)})" if (proxy := proxy_for(url)) else ""
+        return RequestFault(kind, text[:_LONGEST_MESSAGE] + via, wait)
 
 
 def _reply_in(completion: Any) -> Reply:
     choice = completion["choices"][0]
-    message, ending = choice["message"], choice.get("finish_reason")
+    message, ending = choice["message"], (choice.get("finish_reason") or "").lower()
     if ending in ("abort", "error"):  # of SGLang and vLLM, when they drop a request
         raise ValueError(ending)
-    is_refusal = bool(message.get("refusal")) or ending == "content_filter"
-    return Reply(
-        (message.get("content") or message.get("refusal") or "").strip(), ending, is_refusal
-    )
-
-
-def _message_of(body: Any) -> str:
-    if isinstance(body, dict):
-        return str(body.get("message") or body.get("detail") or body)
-    return str(body or "")
+    text = message.get("content") or message.get("refusal") or ""
+    if isinstance(text, list):  # in parts, of which some may be reasoning
+        text = "".join(part["text"] for part in text if part.get("type") == "text")
+    is_refusal = bool(message.get("refusal") or _FILTERED.search(ending))
+    is_cut = not is_refusal and ending not in _NATURAL_ENDINGS
+    return Reply(mend_surrogates(text.strip()), is_cut, is_refusal)

@@ -1,6 +1,7 @@
 """Captions from servers that speak chat completions."""
 
 import base64
+import dataclasses
 import functools
 import json
 from collections.abc import Mapping
@@ -9,19 +10,26 @@ from typing import Any
 
 from PIL import Image
 
-from ....core.errors import ConfigError, SampleError
+from ....core.errors import BadData, ConfigError, SampleError
+from ....core.limits import Limits
 from ....core.seeds import stable_hash
+from ....io.text import parse_json
 from ...bounded_image import encoded
 from ..checks import Cut, Refusal
 from ..escaping import for_any_model
 from ..function import CaptionFunction
 from ..local.captioner import generation_options
 from ..prompts import Question
+from ..reasoning import without_reasoning
 from ..retry import RETRY_TEMPERATURE, Unparsed
 from .client import Reply
 from .pool import Refused, ServerPool
 
 _SET_BY_THE_JOB = ("model", "messages", "stream", "n")
+# vLLM and SGLang fill in what a request leaves out from the model's config, where a `top_k` of 1
+# would make any temperature greedy. Other servers refuse these fields.
+_UNRESTRICTED = {"top_k": -1, "top_p": 1.0}
+_DEPTH_OF_A_ROW = 2  # in an output: the key's object, and the row
 _DATA_URL = "data:image/jpeg;base64,"
 _BEFORE_THE_IMAGE = f'{{"url": "{_DATA_URL}'.encode()
 
@@ -46,20 +54,31 @@ class ChatRequest:
             raise ConfigError(f"request cannot set {', '.join(taken)}, which the job sets itself")
 
     def body(self, messages: list[Any], seed: int, again: bool) -> dict[str, Any]:
-        body = {"max_tokens": self.max_new_tokens, "temperature": self.temperature}
-        body |= {"top_p": self.top_p} if self.top_p < 1 else {}
-        fields: dict[str, Any] = {"model": self.model, "messages": messages, **body}
+        fields = {"model": self.model, "messages": messages} | self._fields(again)
+        if fields["temperature"] != 0 and (
+            "seed" not in fields or (again and fields["seed"] is not None)
+        ):
+            fields["seed"] = seed % (1 << 31)
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def extras(self, again: bool) -> bytes:
+        """What makes a temperature count, as JSON."""
+        fields = self._fields(again)
+        extras = {name: value for name, value in _UNRESTRICTED.items() if name not in fields}
+        return json.dumps(extras).encode() if extras and fields["temperature"] else b""
+
+    def _fields(self, again: bool) -> dict[str, Any]:
+        fields: dict[str, Any] = {"max_tokens": self.max_new_tokens}
+        fields["temperature"] = self.temperature
+        fields |= {"top_p": self.top_p} if self.top_p < 1 else {}
         if self.schema is not None:
             schema = {"name": "caption", "schema": self.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         fields |= self.request or {}
         if again and fields["temperature"] is not None:
             fields["temperature"] = max(fields["temperature"], RETRY_TEMPERATURE)
-        if fields["temperature"] != 0 and (
-            "seed" not in fields or (again and fields["seed"] is not None)
-        ):
-            fields["seed"] = seed % (1 << 31)
-        return {name: value for name, value in fields.items() if value is not None}
+            fields |= {"top_k": _UNRESTRICTED["top_k"]} if fields.get("top_k") == 1 else {}
+        return fields
 
 
 class ServedCaptions(CaptionFunction):
@@ -97,10 +116,9 @@ class ServedCaptions(CaptionFunction):
             values = dict.fromkeys(question.values, "a picture")
             return body(_plain_picture(), question._replace(values=values))
 
+        sent, extras = body(batch["image"][place], question), self._request.extras(attempt > 0)
         try:
-            return self._caption(
-                self._servers.complete(body(batch["image"][place], question), plain)
-            )
+            return self._caption(self._servers.complete(sent, plain, extras))
         except Refused as refusal:
             return SampleError("", key, "server", str(refusal), "")
 
@@ -124,19 +142,23 @@ class ServedCaptions(CaptionFunction):
         return [{"role": "system", "content": system}, user] if system else [user]
 
     def _caption(self, reply: Reply) -> Any:
-        is_cut = reply.finish_reason == "length"
-        if reply.is_refusal and self._request.schema is None:
-            return Refusal(reply.text)
-        if self._request.schema is None:
-            return Cut(reply.text) if is_cut else reply.text
-        try:
-            return json.loads(reply.text)
-        except (ValueError, RecursionError):
-            if is_cut:
-                return Unparsed()
-            raise Refused(
-                f"the reply is not the JSON that the schema asks for: {reply.text[:100]!r}"
-            ) from None
+        if self._request.schema is not None:
+            return self._parsed(reply)
+        text = without_reasoning(reply.text)
+        return Refusal(text) if reply.is_refusal else Cut(text) if reply.is_cut else text
+
+    def _parsed(self, reply: Reply) -> Any:
+        """What a join could not read is not stored, since it would spoil its whole shard."""
+        depth = max(1, min(self._limits.json_depth, Limits.json_depth) - _DEPTH_OF_A_ROW)
+        limits = dataclasses.replace(self._limits, json_depth=depth)
+        for text in (reply.text, without_reasoning(reply.text)):
+            try:
+                return parse_json(text.encode(), limits)
+            except BadData as error:
+                reason = f"{text[:100]!r}: {error}"
+        if reply.is_cut:
+            return Unparsed()
+        raise Refused(f"the reply is not the JSON that the schema asks for: {reason}")
 
 
 @functools.cache

@@ -11,8 +11,10 @@ from urllib.parse import urlsplit
 
 from ....core.concurrency import Cancelled, CancelScope
 from ....core.errors import ConfigError, StreamShardsError, check_positive
+from ....core.limits import DEFAULT_LIMITS, Limits
 from ....core.masking import mask
 from .client import ChatClient, Reply, RequestFault
+from .connections import make_room_for
 
 log = logging.getLogger("streamshards")
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 8.0
@@ -20,7 +22,8 @@ _FIRST_REST, _LONGEST_REST = 1.0, 30.0
 _FAILURES_TO_REST = 3
 _STRIKES, _STRIKES_OF_A_TIMEOUT = 7, 4
 _BUSY = (408, 429, 503, "unreachable")  # which says nothing about the sample
-_OF_A_SAMPLE = (400, 413, 415, 422)
+_INVALID = (400, 413, 415, 422)
+_OF_A_SAMPLE = (*_INVALID, 403, 451)  # with those of moderation
 _SECONDS_BETWEEN_LOGS = 30.0
 
 
@@ -37,6 +40,8 @@ class _Server:
     rests_until: float = 0.0
     asked_to_wait_until: float = 0.0
     logged_at: float = -_SECONDS_BETWEEN_LOGS
+    takes_extras: bool = True
+    refusal: StreamShardsError | None = None  # of every request, when it was last asked
 
 
 class ServerPool:
@@ -48,19 +53,23 @@ class ServerPool:
         api_key_env: str | None = None,
         request_timeout: float = 600.0,
         server_wait: float = 120.0,
+        *,
+        concurrency: int = 1,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         urls = [server] if isinstance(server, str) else list(server)
         if not urls:
             raise ConfigError("server must name one or more URLs")
         self._servers = [_Server(url) for url in dict.fromkeys(map(_base_url, urls))]
-        self._key_variable = api_key_env
+        self._key_variable, self._concurrency, self._limits = api_key_env, concurrency, limits
         self._timeout = check_positive("request_timeout", request_timeout)
         self._patience = check_positive("server_wait", server_wait)
         self._client: ChatClient | None = None
         self._failing_since: float | None = None
 
     def open(self) -> None:
-        self._client = ChatClient(self._key_variable, self._timeout)
+        make_room_for(self._concurrency + len(urls := [each.url for each in self._servers]))
+        self._client = ChatClient(urls, self._key_variable, self._timeout, self._limits)
         self._lock, self._scope, self._jitter = threading.Lock(), CancelScope(), random.Random()
 
     def close(self) -> None:
@@ -73,32 +82,37 @@ class ServerPool:
         """For Ray, which may be given servers that were opened for a check."""
         return vars(self) | dict.fromkeys(("_client", "_lock", "_scope"))
 
-    def complete(self, body: bytes, plain: Callable[[], bytes]) -> Reply:
-        """`plain` makes the same request with a plain picture, which a sound server answers."""
+    def complete(self, body: bytes, plain: Callable[[], bytes], extras: bytes = b"") -> Reply:
+        """`plain` makes the same request with a plain picture, which a sound server answers.
+
+        `extras` is a JSON object of more fields, for the servers that do not refuse them.
+        """
         strikes, backoff, is_last_try = 0, _FIRST_BACKOFF, False
         server = None
         while True:
             server = self._pick(avoid=server)
-            fault = self._send(server, body)
+            fault = self._send_with(extras, server, body)
             if isinstance(fault, Reply):
                 return fault
+            if _is_refusal(fault) and fault.kind not in _OF_A_SAMPLE:
+                self._leave_out(server, fault)
+                continue
             if fault.kind not in _BUSY:
                 if is_last_try:
                     raise Refused(str(fault))
                 strikes += _STRIKES_OF_A_TIMEOUT if fault.kind == "timeout" else 1
                 if fault.kind in _OF_A_SAMPLE or strikes >= _STRIKES or self._is_overdue():
                     control = self._send(self._pick(only=server), plain())
-                    if isinstance(control, Reply) and fault.kind in _OF_A_SAMPLE:
+                    if isinstance(control, Reply) and fault.kind in _INVALID:
                         raise Refused(str(fault))
                     if isinstance(control, Reply):
                         # The server may only just have come back.
                         is_last_try, server = True, None
                         continue
-                    if control.kind in _OF_A_SAMPLE:
-                        raise _stop(
-                            server, "refuses every request, even with a plain picture", control
-                        )
                     strikes = 0
+                    if _is_refusal(control):
+                        self._leave_out(server, control)
+                        continue
             has_another = self._has_another(server)
             if not has_another and self._is_overdue(fault.retry_after * (len(self._servers) == 1)):
                 what = f"gives no caption, and --server-wait is {self._patience:g} s"
@@ -117,6 +131,7 @@ class ServerPool:
             server = only or min(
                 self._servers,
                 key=lambda each: (
+                    each.refusal is not None and each.rests_until > now,
                     max(each.rests_until, now),
                     each is avoid,
                     each.in_flight,
@@ -125,11 +140,20 @@ class ServerPool:
             )
             server.in_flight += 1
             server.sent += 1
-            if (
-                server.failures >= _FAILURES_TO_REST
-            ):  # one request at a time finds out if it is back
+            # One request at a time finds out if it is back.
+            if server.failures >= _FAILURES_TO_REST:
                 server.rests_until = max(server.rests_until, now + _rest(server))
         return server
+
+    def _send_with(self, extras: bytes, server: _Server, body: bytes) -> Reply | RequestFault:
+        if not (extras and server.takes_extras):
+            return self._send(server, body)
+        answer = self._send(server, b"%b, %b" % (body[:-1], extras[1:]))
+        if isinstance(answer, RequestFault) and answer.kind in _INVALID:
+            answer = self._send(self._pick(only=server), body)
+            if isinstance(answer, Reply):
+                server.takes_extras = False
+        return answer
 
     def _send(self, server: _Server, body: bytes) -> Reply | RequestFault:
         try:
@@ -142,17 +166,14 @@ class ServerPool:
         finally:
             with self._lock:
                 server.in_flight -= 1
-        server.failures, self._failing_since = 0, None
+        server.failures, server.refusal, self._failing_since = 0, None, None
         server.rests_until = min(server.rests_until, server.asked_to_wait_until)
         return reply
 
     def _note_fault(self, server: _Server, fault: RequestFault) -> None:
         self._scope.check()
-        if fault.kind in _OF_A_SAMPLE:
+        if _is_refusal(fault):
             return
-        if isinstance(fault.kind, int) and fault.kind < 500 and fault.kind not in _BUSY:
-            advice = "the API key" if fault.kind in (401, 403) else "the model's name and the URL"
-            raise ConfigError(f"{mask(server.url)} answers: {fault}. Check {advice}")
         now = time.monotonic()
         with self._lock:
             self._failing_since = self._failing_since or now
@@ -164,6 +185,21 @@ class ServerPool:
                 server.logged_at = now
                 log.warning("%s fails (%s); trying again", mask(server.url), fault)
 
+    def _leave_out(self, server: _Server, fault: RequestFault) -> None:
+        """For a server that refuses every request. The job stops once all of them do."""
+        error = _stop(server, "refuses every request, even with a plain picture", fault)
+        if fault.kind not in _INVALID:
+            advice = "the API key" if fault.kind in (401, 403) else "the model's name and the URL"
+            error = ConfigError(f"{mask(server.url)} answers: {fault}. Check {advice}")
+        with self._lock:
+            is_news, server.refusal = server.refusal is None, error
+            server.failures = max(server.failures, _FAILURES_TO_REST)
+            server.rests_until = time.monotonic() + _LONGEST_REST
+            if all(each.refusal for each in self._servers):
+                raise error
+        if is_news:
+            log.warning("%s refuses every request (%s); leaving it out", mask(server.url), fault)
+
     def _has_another(self, server: _Server) -> bool:
         now = time.monotonic()
         others = (each for each in self._servers if each is not server)
@@ -172,6 +208,10 @@ class ServerPool:
     def _is_overdue(self, after: float = 0.0) -> bool:
         since = self._failing_since
         return since is not None and time.monotonic() + after - since > self._patience
+
+
+def _is_refusal(fault: RequestFault) -> bool:
+    return isinstance(fault.kind, int) and fault.kind < 500 and fault.kind not in _BUSY
 
 
 def _rest(server: _Server) -> float:

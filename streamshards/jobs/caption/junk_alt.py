@@ -1,0 +1,97 @@
+"""Finds what a crawled alt-text says about its picture, from the text alone."""
+
+import re
+from collections import Counter
+
+from .junk_words import EMPTY, JOINING, SELLING
+
+_LONGEST = 4000  # far more than a prompt takes of it
+_EXTENSION = r"\.(?:jpe?g|png|gif|webp|avif|bmp|tiff?|heic|svg)\b"
+_AGENCY = (
+    r"getty ?images|shutterstock|istock(?:photo)?|alamy|dreamstime|depositphotos|123rf|adobe stock"
+)
+_STOCK = (
+    r"(?:(?:royalty[- ]free|high[- ]res(?:olution)?|premium|free) ){0,3}"
+    r"(?:stock[- ]?(?:photo(?:graphy?)?|image|picture|illustration|vector|foto|bild)s?"
+    r"|royalty[- ]free(?: (?:photo|image|picture)s?)?|fotos? de (?:stock|archivo)|стоковое фото)"
+)
+_NUMBER = r"(?:[ :–—-]{0,3}(?:(?:image|photo) )?(?:id|no\.?)?[ :#]{0,3}\d{3,})?"
+_BOILERPLATE = re.compile(
+    "|".join(
+        (
+            r"(?:https?://|www\.|data:image/)\S+",
+            rf"(?<!\S)(?:\S*[/\\]\S*{_EXTENSION}\S*|[\w.-]+\.(?:com|net|org)/\S*)",
+            r"^[\w.-]+\.(?:com|net|org)$",
+            r"\{\{?[\w .|$]*\}\}?|\$\{\w*\}|%\w+%|</?(?:img|br|p|a|b|i|span|div)(?: [^<>]*)?/?>",
+            rf"\b{_STOCK}\b{_NUMBER}",
+            r"(?:[(|/©–—-]|\bvia\b) ?(?:(?:photo|image|credit): )?"
+            rf"(?:{_AGENCY})\b(?:\.com)?{_NUMBER}(?:\)|(?= ?(?:$|[,.|–—-])))",
+            rf"^(?:{_AGENCY})[ _-]?\d*(?=$|{_EXTENSION})",
+            r"\b(?:image|photo|picture|slide) #?\d+ (?:of|/) \d+(?= ?(?:$|[:|–—-]))",
+            r"\b(?:click|tap)(?: here| (?:on )?(?:the )?(?:image|photo|picture))? (?:to|for)(?: a)?"
+            r" (?:enlarge|zoom|expand|view|see|larger|full)\b[\w -]{0,25}$",
+            r"^(?:image (?:result for|may contain:)|file:)|\ball rights reserved\b",
+            r"\b(?:img|dsc[nf]?|pxl|dji)[_ -]?\d{3,}[\d_-]*",
+            r"\b\d{3,4} ?[x×] ?\d{3,4}(?: ?px)?$",
+            r"(?:(?<!\S)#\w+\s*){3,}",
+            _EXTENSION,
+        )
+    ),
+    re.IGNORECASE,
+)
+_EMPTY_BRACKETS, _LOOSE_MARKS = re.compile(r"[(\[][ ,.]*[)\]]"), " ,;:|/–—©-"
+_FILE_NAME = re.compile(rf"(?i)\S+{_EXTENSION}")
+_WORD = re.compile(r"[^\W_]+")
+_LETTERS_OR_DIGITS = re.compile(r"\d+|\D+")
+_DESIGNATION = re.compile(r"[A-Z]\d{0,3}-?[A-Z]?\d{1,3}[A-Z]?")  # of a plane, a car or a galaxy
+_BETWEEN_KEYWORDS = re.compile("[,;|，、]")
+
+
+def useful_part(alt: str) -> str:
+    """The text less its boilerplate. Empty for a file name, a stand-in or a row of keywords."""
+    text = " ".join(alt[:_LONGEST].split())
+    cut = _BOILERPLATE.sub(" ", text)
+    if _says_nothing(cut) or _is_keywords(cut):
+        return ""
+    if cut == text:
+        return alt
+    if _FILE_NAME.fullmatch(text):
+        cut = " ".join(word for word in re.split(r"[_+-]|%20", cut) if not _is_serial(word.strip()))
+    cut = " ".join(_EMPTY_BRACKETS.sub("", cut).split())
+    return cut.removesuffix(" .").replace(" ,", ",").strip(_LOOSE_MARKS)
+
+
+def _says_nothing(text: str) -> bool:
+    words = _WORD.findall(text.casefold())
+    if " " not in (text := text.strip()) and any(map(_is_serial, words)):
+        # The short groups of a UUID or of a made-up name are no words either.
+        words = [word for word in words if len(word) > (2 if word.isalpha() else 4)]
+    runs = (
+        run for word in words if not _is_serial(word) for run in _LETTERS_OR_DIGITS.findall(word)
+    )
+    is_empty = (run in EMPTY or run.isdigit() or (len(run) == 1 and run.isascii()) for run in runs)
+    return all(is_empty) and not _DESIGNATION.fullmatch(text)
+
+
+def _is_serial(word: str) -> bool:
+    """A hash, or a number from a camera or a database."""
+    runs = _LETTERS_OR_DIGITS.findall(word)
+    is_numbered = any(len(run) > 4 and run.isdigit() for run in runs)
+    return word.isascii() and (is_numbered or (len(word) > 7 and len(runs) > 3))
+
+
+def _is_keywords(text: str) -> bool:
+    words = _WORD.findall(text.casefold())
+    joining, selling = (sum(word in kind for word in words) for kind in (JOINING, SELLING))
+    if 8 * joining > len(words):
+        return False
+    if selling >= 3 and 6 * selling >= len(words):
+        return True
+    if joining:
+        return False
+    repeats = max(Counter(word for word in words if len(word) > 2).values(), default=0)
+    phrases = [phrase.split() for phrase in _BETWEEN_KEYWORDS.split(text) if phrase.strip()]
+    # A list of people or places has capitals.
+    common = sum(not phrase[0][0].isupper() for phrase in phrases)
+    is_row = common >= 5 and sum(map(len, phrases)) <= 3 * len(phrases)
+    return is_row or (repeats >= 3 and 4 * repeats >= len(words) > 5)
