@@ -15,9 +15,9 @@ from .jobs.annotate import annotate
 from .jobs.caption.api import CaptionError, caption
 from .jobs.caption.local.captioner import Captioner
 from .jobs.caption.local.prefix import PrefixCaptioner
-from .jobs.export.run import export
+from .jobs.engine.summary import JobError
+from .jobs.export.api import export
 from .jobs.score import score
-from .jobs.summary import JobError
 from .sources.image_folder import ImageFolder
 from .transforms.image.buckets import aspect_buckets
 from .version import __version__ as __version__

@@ -22,7 +22,7 @@ import torch
 from PIL import Image
 
 import streamshards as ss
-from streamshards.jobs.folder import Folder
+from streamshards.jobs.folder.folder import Folder
 
 RED, BLUE, WHITE, GREY = (200, 30, 30), (30, 30, 200), (255, 255, 255), (128, 128, 128)
 ROOT = Path(__file__).parent.parent

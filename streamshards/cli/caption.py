@@ -25,21 +25,16 @@ from ..core.limits import DEFAULT_LIMITS
 from ..distributed.torchrun import ending_together
 from ..io.text import decode_text, parse_json, read_whole
 from ..jobs.bounded_image import MAX_PIXELS
-from ..jobs.caption.api import CONCURRENCY, CaptionError, CaptionSummary, caption
-from ..jobs.caption.local.huggingface import DEFAULT_MODEL, DTYPES
-from ..jobs.caption.options import MODEL_OPTIONS
+from ..jobs.caption.api import CaptionError, CaptionSummary, caption
+from ..jobs.caption.local.huggingface import DEFAULT_MODEL
+from ..jobs.caption.options import DTYPES, NAMES, ServerOptions
 from ..jobs.caption.prompts import ALT_TOKENS
 from . import common, job_arguments
-
-_OF_THE_JOB = (
-    *("model", "server", "concurrency", "field", "max_pixels"),
-    *("retry_flagged", "limit", "batch_size", "seed"),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     job_arguments.add_input(parser)
-    job_arguments.add_run(parser, needs_out=False)
+    job_arguments.add_rows(parser, needs_out=False)
     number = common.positive
     add = parser.add_argument
     add("--limit", type=number, metavar="N", help="try N samples, print them and write nothing")
@@ -69,7 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("with a server").add_argument
     add("--server", action="append", metavar="URL", help="of chat completions; may be repeated")
-    add("--concurrency", type=number, metavar="N", help=f"in flight (default: {CONCURRENCY})")
+    add(
+        "--concurrency",
+        type=number,
+        metavar="N",
+        help=f"in flight (default: {ServerOptions.concurrency})",
+    )
     add("--api-key-env", metavar="NAME", help="holds the key (default: OPENAI_API_KEY)")
     add("--request", metavar="JSON", help="more fields for each request's body")
     add("--schema", metavar="FILE", help="a JSON Schema; replies are stored parsed")
@@ -99,7 +99,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _arguments(options: argparse.Namespace) -> dict[str, Any]:
-    given = job_arguments.given(options, *_OF_THE_JOB, *MODEL_OPTIONS)
+    given = job_arguments.given(options, *NAMES)
     if options.captioner:
         given["model"] = _make_captioner(options.captioner)
     if options.ask:
@@ -110,7 +110,7 @@ def _arguments(options: argparse.Namespace) -> dict[str, Any]:
         given["schema"] = _json("--schema", _text("--schema", options.schema).encode())
     if (options.device_map or "").startswith("{"):
         given["device_map"] = _json("--device-map", os.fsencode(options.device_map))
-    return given | job_arguments.run_options(options)
+    return given | job_arguments.row_options(options)
 
 
 def _lines(summary: CaptionSummary, options: argparse.Namespace) -> Iterator[str]:

@@ -15,10 +15,11 @@ import sys
 
 from ..api.pipeline import Pipeline
 from ..core.errors import ConfigError, describe
-from ..jobs.export.run import export
-from ..jobs.export.shard_writers import FORMATS
+from ..distributed.torchrun import ending_together
+from ..jobs.engine.summary import JobError
+from ..jobs.export.api import export
+from ..jobs.export.sink import FORMATS
 from ..jobs.inputs import pipeline_of
-from ..jobs.summary import JobError
 from . import common, job_arguments
 
 
@@ -29,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, default="tar", help="(default: tar)")
     add("--text", metavar="FIELD", help="the field that becomes the caption")
     add("--field", action="append", default=[], help="a column of the table; may be repeated")
-    add("--overwrite", action="store_true", help="write all shards again")
     add = parser.add_argument_group("which samples, in this order").add_argument
     add("--subset", metavar="FILE", help="keep only these ids")
     add("--subset-field", default="__key__", metavar="FIELD", help="(default: __key__)")
@@ -37,12 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--join", action="append", default=[], metavar="DIR", help="side files; may be repeated")
     add("--missing", choices=("drop", "none", "error"), default="drop", help="(default: drop)")
     add("--through", metavar="MODULE:FUNCTION", help="takes the pipeline and returns another")
-    add = parser.add_argument_group("running").add_argument
-    add("--seed", type=int, default=0)
-    add("--rank", type=int, help="(default: from torchrun or Slurm)")
-    add("--world-size", type=int)
-    add("--workers", type=int, help="(default: up to 4)")
-    common.add_output(parser)
+    parser.add_argument("--seed", type=int, help="(default: 0)")
+    job_arguments.add_run(parser, overwrite="write all shards again")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -58,16 +54,15 @@ def run(options: argparse.Namespace) -> int:
         pipeline = pipeline.alt_text(field=options.alt_field)
     if options.through:
         pipeline = _through(options.through, pipeline)
-    names = "format", "text", "seed", "overwrite", "rank", "world_size", "workers"
-    arguments = job_arguments.given(options, *names)
-    arguments["progress"] = not options.quiet
-    try:
-        summary = export(pipeline, options.out, fields=options.field, **arguments)
-    except JobError as error:
-        summary = error.summary
-    reasons = [f"  such as: {reason}" for reason, _ in summary.counts.most_common(3)]
-    line = job_arguments.summary_line(summary, "samples written")
-    return job_arguments.conclude(options, summary, [line, *reasons])
+    arguments = job_arguments.given(options, "text") | job_arguments.run_options(options)
+    with ending_together():
+        try:
+            summary = export(pipeline, options.out, fields=options.field, **arguments)
+        except JobError as error:
+            summary = error.summary
+        reasons = [f"  such as: {reason}" for reason, _ in summary.counts.most_common(3)]
+        line = job_arguments.summary_line(summary, "samples written")
+        return job_arguments.conclude(options, summary, [line, *reasons])
 
 
 def _through(name: str, pipeline: Pipeline) -> Pipeline:

@@ -12,7 +12,7 @@ import argparse
 import contextlib
 import json
 import sys
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..api.lookup import lookup
@@ -22,6 +22,7 @@ from ..core.masking import mask
 from ..core.members import find_field, missing
 from ..core.urls import is_table_name
 from ..io.output.atomic import atomic_file, local_output
+from ..io.output.file_names import file_name
 from ..io.text import decode_text
 from . import common
 
@@ -49,10 +50,7 @@ def run(options: argparse.Namespace) -> int:
             sys.stdout.buffer.write(members[field])
         return common.OK
     if options.out:
-        for field, data in members.items():
-            name = f"{PurePosixPath(options.key).name}.{field}".replace("/", "_").lstrip(".")
-            with atomic_file(local_output(options.out) / name) as file:
-                file.write(data)
+        _write(members, options.key, local_output(options.out))
     fields = {name: {"bytes": len(data), "text": _text_of(data)} for name, data in members.items()}
     lines = [
         f"  {name}: {each['bytes']:,} bytes  {str(each['text'] or '')[:_SHOWN]}".rstrip()
@@ -62,6 +60,17 @@ def run(options: argparse.Namespace) -> int:
     content = {"key": options.key, "shard": shard, "fields": fields}
     common.report(options, content, [f"{options.key} in {shard}", *lines])
     return common.OK
+
+
+def _write(members: dict[str, bytes], key: str, folder: Path) -> None:
+    """Under the key's last part, unless another sample's files are there."""
+    for stem in (PurePosixPath(key).name, key):
+        files = {folder / file_name(f"{stem}.{field}"): data for field, data in members.items()}
+        if all(not path.is_file() or path.read_bytes() == data for path, data in files.items()):
+            break
+    for path, data in files.items():
+        with atomic_file(path) as file:
+            file.write(data)
 
 
 def _find(options: argparse.Namespace) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..distributed.ranks import variable
 from ..io.opening import Transport
-from ..jobs.summary import JobError, Summary
+from ..jobs.engine.options import RunOptions
+from ..jobs.engine.summary import JobError, Summary
 from ..sidecars.rows import FORMATS
 from . import common
 
-_OF_A_RUN = ("format", "overwrite", "rank", "world_size", "engine", "actors", "workers")
 _UNSET = {"split": "first-dot", "require": [], "retries": Transport.retries}
 _UNSET |= {"timeout": Transport.timeout, "allow_outside": False}
 
@@ -29,11 +29,17 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     add("--allow-outside", action="store_true", help="let paths lead out of that folder")
 
 
-def add_run(parser: argparse.ArgumentParser, needs_out: bool = True) -> None:
+def add_rows(parser: argparse.ArgumentParser, needs_out: bool = True) -> None:
     add = parser.add_argument
     add("--out", required=needs_out, metavar="DIR", help="a folder or URL for one file a shard")
     add("--format", choices=FORMATS, default="json", help="(default: json)")
-    add("--overwrite", action="store_true", help="redo what other settings or shards gave")
+    add_run(parser, overwrite="redo what other settings or shards gave")
+
+
+def add_run(parser: argparse.ArgumentParser, overwrite: str) -> None:
+    add = parser.add_argument
+    add("--overwrite", action="store_true", help=overwrite)
+    add("--retry-skipped", action="store_true", help="try the skipped samples again")
     common.add_output(parser)
     add = parser.add_argument_group("many machines").add_argument
     add("--rank", type=int, help="(default: from torchrun or Slurm)")
@@ -44,7 +50,7 @@ def add_run(parser: argparse.ArgumentParser, needs_out: bool = True) -> None:
 
 
 def given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
 
 
 def input_options(options: argparse.Namespace) -> dict[str, Any]:
@@ -56,7 +62,11 @@ def input_options(options: argparse.Namespace) -> dict[str, Any]:
 
 def run_options(options: argparse.Namespace) -> dict[str, Any]:
     progress = not options.quiet and not variable("LOCAL_RANK", 0)
-    return given(options, "alt_field", *_OF_A_RUN) | input_options(options) | {"progress": progress}
+    return given(options, "format", *RunOptions.names()) | {"progress": progress}
+
+
+def row_options(options: argparse.Namespace) -> dict[str, Any]:
+    return given(options, "alt_field") | input_options(options) | run_options(options)
 
 
 def summary_line(summary: Summary, what: str) -> str:

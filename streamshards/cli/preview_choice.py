@@ -16,7 +16,7 @@ from ..core.masking import mask
 from ..core.seeds import stable_hash
 from ..io.output.locations import location_of
 from ..jobs.inputs import pipeline_of, urls_of
-from ..jobs.tally import FLAGS
+from ..sidecars.rows import FLAGS
 from ..transforms.tables.side_files import SideFiles
 from . import common, job_arguments
 from .preview_page import Column, thumbnail

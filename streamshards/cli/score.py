@@ -10,8 +10,8 @@ Each sample gets NAME_score for each caption, and alt_score: the cosine of the m
 import argparse
 
 from ..distributed.torchrun import ending_together
+from ..jobs.engine.summary import JobError
 from ..jobs.score import SCORE_MODEL, score
-from ..jobs.summary import JobError
 from . import common, job_arguments
 
 
@@ -24,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit of the model")
     add("--device", help="(default: this rank's GPU, else the CPU)")
     add("--batch-size", type=common.positive, help="(default: 32)")
-    job_arguments.add_run(parser)
+    job_arguments.add_rows(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     names = "captions", "fields", "model", "revision", "device", "batch_size"
-    arguments = job_arguments.given(options, *names) | job_arguments.run_options(options)
+    arguments = job_arguments.given(options, *names) | job_arguments.row_options(options)
     with ending_together():
         try:
             summary = score(common.spec_of(options), options.out, **arguments)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..jobs.folder import Folder
+from ..jobs.folder.folder import Folder
 from . import common
 
 

@@ -118,6 +118,16 @@ def settings_of(thing: Any, *methods: str) -> list[Any]:
     return [walk(thing, methods or ["__call__"])]
 
 
+def constants_of(function: Any) -> list[Any]:
+    """The plain values that a function's own code spells out, or takes from global variables."""
+    if not isinstance(function, types.FunctionType):
+        return []
+    code, plain = function.__code__, (str, int, float, tuple, set, frozenset)
+    found = (function.__globals__.get(name) for name in code.co_names)
+    constants = (each for each in code.co_consts if each is not function.__doc__)
+    return settings_of([each for each in (*constants, *found) if isinstance(each, plain)])
+
+
 def _entries(array: Any) -> list[Any]:
     flat = array.reshape(-1)
     return list(flat[:: -(-len(flat) // _MOST_ENTRIES) or 1].tolist())

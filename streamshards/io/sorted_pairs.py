@@ -22,7 +22,7 @@ class SortedPairs:
     def __init__(self, pairs: Any) -> None:
         native: Any = np.require(pairs.view("<u8"), np.uint64, "A")
         words = memoryview(native.view(np.uint8)).cast("Q")
-        self._high, self._low = words[::2], words[1::2]
+        self._words, self._high, self._low = words, words[::2], words[1::2]
 
     def __len__(self) -> int:
         return len(self._high)
@@ -31,6 +31,9 @@ class SortedPairs:
         first, stop = self._span(pair[0])
         at = bisect.bisect_left(self._low, pair[1], first, stop)
         return at < stop and self._low[at] == pair[1]
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._words).hexdigest()[:16]
 
     def lows_of(self, high: int) -> list[int]:
         return self._low[slice(*self._span(high))].tolist()

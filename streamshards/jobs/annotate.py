@@ -1,29 +1,20 @@
-"""`ss.annotate`: checks the job's arguments and runs this rank's part."""
+"""`ss.annotate`: a function's columns as one file for each shard."""
 
-import contextlib
-import functools
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..api.pipeline import Pipeline
-from ..core.errors import ConfigError, check_callable, check_choice, check_int, import_extra
-from ..distributed.torchrun import ending_together
-from ..io.output.locations import location_of
+from ..core.errors import ConfigError, check_callable, check_choice, import_extra
 from ..sidecars.rows import FORMATS
-from .activity import Activity
-from .folder import OUTPUT_FORMAT, Folder
-from .job_input import JobInput, description_of
-from .rank_run import RankRun
-from .ray_engine import RayEngine
-from .roster import Roster
-from .share import find_share
-from .summary import JobError, Summary
-from .trial import try_out
-from .worker import Worker
-
-_MOST_CALLS = 4096
+from .engine.calls import Caller, JobFunction, UserFunction
+from .engine.options import RunOptions
+from .engine.plan import Job
+from .engine.row_sink import Redo, RowSink
+from .engine.run import run_job
+from .engine.summary import Summary
+from .engine.trial import try_job
+from .folder.description import as_stored
 
 
 def annotate(
@@ -37,6 +28,7 @@ def annotate(
     seed: int = 0,
     overwrite: bool = False,
     redo: Callable[[dict[str, Any]], Any] | None = None,
+    retry_skipped: bool = False,
     limit: int | None = None,
     rank: int | None = None,
     world_size: int | None = None,
@@ -52,80 +44,55 @@ def annotate(
     `fn` returns a dict of columns, with a value for each sample. An exception as a value skips
     that sample, and one that is raised stops the job. Up to `concurrency` calls run at once,
     across shards, and each is journalled as it returns. `fn.load()`, if there is one, runs once in
-    each process. `settings` must match on a rerun. Broken shards raise JobError at the end.
+    each process. `settings` must match on a rerun, and `retry_skipped` does the skipped samples
+    again. Broken shards raise JobError at the end.
     """
+    options = RunOptions.among(locals())
     check_callable("fn", fn)
     if isinstance(fn, type):
         raise ConfigError(f"fn must be an instance of {fn.__name__}, not the class")
+    if not isinstance(pipeline, Pipeline):
+        raise ConfigError(f"a job takes a pipeline, not {type(pipeline).__name__}")
+    if not pipeline._recipe.is_batched:
+        raise ConfigError("a job's function takes batches, so end the pipeline with .batch(n)")
+    has_own = settings is not None
+    settings = {"model": name_of(fn), "seed": seed} if settings is None else settings
+    function = UserFunction(fn)
+    return write_rows(pipeline, pipeline, function, out, settings, options, format, redo, has_own)
+
+
+def write_rows(
+    pipeline: Pipeline,
+    batches: Pipeline,
+    function: JobFunction,
+    out: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+    options: RunOptions,
+    format: str = "json",
+    redo: Redo | None = None,
+    tables_only: bool = False,
+) -> Summary:
+    """Runs a `Job` whose sink is a file of rows for each shard, or under a limit only memory."""
     check_choice("format", format, *FORMATS)
-    check_choice("engine", engine, "local", "ray")
-    if actors is not None and (check_int("actors", actors) and engine != "ray"):
-        raise ConfigError("actors belong to the ray engine")
-    if check_int("concurrency", concurrency) > _MOST_CALLS:
-        raise ConfigError(f"concurrency may be at most {_MOST_CALLS}; for more, start more ranks")
-    check_int("seed", seed, -(1 << 63))
     if redo is not None:
         check_callable("redo", redo)
-    if limit is not None:
-        job_input, limit = JobInput(pipeline, workers, seed, list), check_int("limit", limit)
-        with _closing(fn):
-            if load := getattr(fn, "load", None):
-                load()
-            return _checked(try_out(fn, job_input, limit, seed, concurrency))
+    call = Caller(function, options, takes_bytes=format == "parquet")
+    if options.limit is not None:
+        return try_job(batches, call, options)
     if out is None:
         raise ConfigError("name an output folder, or try a few samples with a limit")
     if format == "parquet":
         import_extra("pyarrow", "parquet")
-    location = location_of(out)
-    job_input = JobInput(pipeline, workers, seed, Roster(location, format).names)
-    if settings is None:
-        settings = {"model": name_of(fn), **description_of(pipeline), "seed": seed}
-    folder = Folder(location, recorded(settings, format))
-    # Ray spreads the work itself, so the variables of whatever started its driver do not count.
-    if engine == "ray" and rank is None and world_size is None:
-        rank, world_size = 0, 1
-    with ending_together() if rank is None else contextlib.nullcontext(), _closing(fn):
-        folder.check_settings(overwrite)
-        with folder.writing():
-            everything = folder.roster.settle_names(job_input.tasks)
-        share = find_share(everything, rank, world_size)
-        activity = Activity(location, share.rank, share.world_size)
-        worker = Worker(fn, job_input, folder, activity, seed, concurrency, redo)
-        ray = None
-        if engine == "ray":
-            ray = functools.partial(RayEngine, worker, actors, getattr(fn, "uses_gpu", True))
-        try:
-            summary = RankRun(worker, everything, share, overwrite).run(ray, progress)
-        except ConfigError:
-            if worker.has_begun:  # so the claim is this job's own, and not a running twin's
-                folder.note_refusal()
-            raise
-    return _checked(summary)
+    job = Job(
+        pipeline, batches, RowSink(call, format, redo), with_format(settings, format), tables_only
+    )
+    return run_job(job, out, options)
 
 
-def recorded(settings: Mapping[str, Any], format: str) -> dict[str, Any]:
+def with_format(settings: Mapping[str, Any], format: str) -> dict[str, Any]:
     """The settings as a folder has them."""
-    try:
-        content = json.loads(json.dumps({**settings}, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"settings must be a dict of JSON values: {error}") from None
-    return dict(content) | ({} if format == "json" else {OUTPUT_FORMAT: format})
+    return as_stored(settings) | ({} if format == "json" else {"output_format": format})
 
 
 def name_of(thing: Any) -> str:
     return str(getattr(thing, "__qualname__", type(thing).__qualname__))
-
-
-@contextlib.contextmanager
-def _closing(fn: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        if close := getattr(fn, "close", None):
-            close()
-
-
-def _checked(summary: Summary) -> Summary:
-    if summary.failed:
-        raise JobError(summary)
-    return summary

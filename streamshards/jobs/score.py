@@ -13,12 +13,14 @@ from ..core.errors import ConfigError, check_int, check_names, describe
 from ..distributed.devices import pick_device
 from ..io.output.locations import location_of
 from ..io.text import mend_surrogates
-from .annotate import annotate
+from .annotate import write_rows
 from .bounded_image import MAX_PIXELS, with_image
-from .folder import stored_settings
+from .engine.calls import JobFunction
+from .engine.options import RunOptions
+from .engine.summary import Summary
+from .folder.description import stored_settings
 from .inputs import INPUT_OPTIONS, pipeline_of
 from .revisions import resolve_revision
-from .summary import Summary
 
 SCORE_MODEL = "google/siglip-base-patch16-224"
 SCORE = "_score"
@@ -26,14 +28,17 @@ _ALT = "__alt__"
 _LONGEST_TEXT = 4096  # characters, far more than any such model reads
 
 
-class Similarity:
+class Similarity(JobFunction):
     """The cosine of a dual encoder's image and text features. No text gives no score."""
 
     def __init__(self, model: str, revision: str | None, device: str, fields: list[str]) -> None:
         self._model, self._revision, self._device = model, revision, device
         self._texts = {f"{name}{SCORE}": name for name in fields} | {f"alt{SCORE}": _ALT}
-        self.types = dict.fromkeys(self._texts, float)
         self.uses_gpu = device != "cpu"
+
+    @property
+    def types(self) -> dict[str, Any]:
+        return dict.fromkeys(self._texts, float)
 
     def load(self) -> None:
         from transformers import AutoModel, AutoProcessor  # slow to import
@@ -110,8 +115,9 @@ def score(
     what `ss.caption` takes, and the other options are those of `ss.annotate`.
     """
     reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
-    pipeline = pipeline_of(spec, reading).alt_text(field=alt_field, missing="empty")
-    pipeline = pipeline.map(_with_alt_aside)
+    format, redo = options.pop("format", "json"), options.pop("redo", None)
+    run, given = RunOptions(**options), pipeline_of(spec, reading)
+    pipeline = given.alt_text(field=alt_field, missing="empty").map(_with_alt_aside)
     names = list(check_names("fields", fields or ()))
     if captions is not None:
         made = stored_settings(location_of(captions)) or {}
@@ -123,7 +129,7 @@ def score(
     settings = {"model": model, "revision": revision, "fields": names, "alt_field": alt_field}
     batches = with_image(pipeline, MAX_PIXELS).map(similarity.prepare)
     batches = batches.batch(check_int("batch_size", batch_size), collate=list)
-    return annotate(batches, similarity, out, settings=settings, **options)
+    return write_rows(given, batches, similarity, out, settings, run, format, redo)
 
 
 class _HasFields:

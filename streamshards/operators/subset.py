@@ -41,7 +41,7 @@ def subset_of(ids: Any, field: str, exclude: bool, limits: Limits) -> "Subset":
 @dataclass(frozen=True, repr=False, eq=False)
 class Subset(Stage):
     name = "subset"
-    per_sample = needs_samples = True
+    per_sample = needs_samples = reads_tables = True
     ids: Any
     field: str
     exclude: bool
@@ -53,6 +53,25 @@ class Subset(Stage):
     @property
     def shown(self) -> str:
         return repr(mask(self.ids)) if isinstance(self.ids, str) else f"<{len(self.ids)} ids>"
+
+    def description(self) -> str:
+        """By the ids themselves, in whatever order and file they come."""
+        ids = self.table().digest()
+        return f"subset(<ids {ids}>, field={self.field!r}, exclude={self.exclude})"
+
+    def table(self) -> IdTable:
+        ids, field = self.ids, self.field
+        try:
+            table = (
+                table_of_file(ids, field, self.limits)
+                if isinstance(ids, str)
+                else table_of_collection(ids)
+            )
+        except BadData as error:
+            raise ConfigError(f"subset(): {error}") from None
+        if table.example is None and not self.exclude:
+            raise ConfigError(f"subset() would keep nothing: {self.shown} has no id, or is empty")
+        return table
 
     def needs(self) -> tuple[Need, ...]:
         return () if self.field.startswith("__") else (Need((self.field, "json")),)
@@ -71,20 +90,7 @@ class SubsetNode(Wrapper):
 
     @functools.cached_property
     def _table(self) -> IdTable:
-        ids, field = self._stage.ids, self._stage.field
-        try:
-            table = (
-                table_of_file(ids, field, self._stage.limits)
-                if isinstance(ids, str)
-                else table_of_collection(ids)
-            )
-        except BadData as error:
-            raise ConfigError(f"subset(): {error}") from None
-        if table.example is None and not self._stage.exclude:
-            raise ConfigError(
-                f"subset() would keep nothing: {self._stage.shown} has no id, or is empty"
-            )
-        return table
+        return self._stage.table()
 
     def open(self, context: StreamContext, state: State) -> Chunks:
         stage, table, misses, missed = self._stage, self._table, 0, ""

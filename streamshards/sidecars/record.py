@@ -1,46 +1,38 @@
 """What a job's folder records of a finished shard. The job writes it, and `join` reads it too."""
 
 import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import BadData
-from ..core.limits import Limits
-from ..io.content_digests import START_BYTES, digest, ends_digest, file_stamp, tar_digest
+from ..io.output.atomic import json_bytes
 from ..io.output.locations import Location
-
-RECORDS = ".streamshards"
-PARTS = ".parts"  # ends the folder of the outputs of one manifest, or of one folder of images
-LONGEST_NAME = 255
+from .fingerprint import Fingerprint
 
 
 @dataclass(frozen=True)
 class ShardRecord:
-    """The fields with defaults are missing from older records."""
+    """It is stored flat, with the fingerprint's fields among its own."""
 
-    settings: str  # a digest of the job's
-    source: str | None  # a digest of a file's ends, or of a stream's URL
+    settings: str  # the digest of the job's description
     shard: str  # masked, for display
-    captions: int  # the rows of the output
+    captions: int  # the samples in the output
     skipped: list[dict[str, str]]
-    reading: dict[str, Any] | None = None  # the settings that decide which samples there are
+    fingerprint: Fingerprint
     output: str | None = None  # a digest of the output
-    start: str | None = None  # digests of a file's tar
-    whole: str | None = None
-    samples: str | None = None  # a digest of a stream's samples
-    version: str | None = None  # a file's stamp, or what a server stated
-    format: str | None = None  # of the output, unless it is JSON
+    format: str | None = None  # the output's extension, unless it is json
+    path: str | None = None  # of the output in the folder, unless it is NAME.FORMAT
+    loose: dict[str, str | None] | None = None  # the shard's other files, with their digests
+    stamp: str | None = None  # of all those files, which spares reading them
     flags: dict[str, dict[str, int]] | None = None  # how often each flag is set, for each field
-    joined: str | None = None  # a digest of the files that the job's pipeline joined
-    digests: dict[str, str] | None = None  # of each sample, where the input may grow
 
     @classmethod
     def read(cls, path: Location) -> "ShardRecord | None":
-        """None if there is none. Raises BadData if it is damaged."""
+        """None if the shard has no record. Raises BadData if it is damaged."""
         try:
             content = json.loads(path.read())
-            record = cls(**{name: content[name] for name in cls.__annotations__ if name in content})
+            fingerprint = Fingerprint(**_fields_of(Fingerprint, content))
+            record = cls(**_fields_of(cls, content), fingerprint=fingerprint)
             kinds = [type(part) for part in (record.shard, record.captions, record.skipped)]
             kinds += [type(skip[part]) for skip in record.skipped for part in ("stage", "reason")]
             if kinds != [str, int, list] + [str, str] * len(record.skipped):
@@ -51,37 +43,17 @@ class ShardRecord:
             raise BadData(f"the record {path} is damaged ({error})") from None
         return record
 
-    def contradicts(self, path: str, limits: Limits, to_the_end: bool = False) -> bool:
-        """Whether that file is surely another shard, by its size, its ends and its start.
+    def write(self, path: Location) -> None:
+        content = vars(self) | vars(self.fingerprint) | {"fingerprint": None}
+        path.write(json_bytes({x: y for x, y in content.items() if y is not None or x == "source"}))
 
-        `to_the_end` also finds a change in the middle of a large shard, by reading all of it.
-        """
-        if not self.start and not os.path.isabs(self.shard):
-            return False
-        stamp = file_stamp(path)
-        if not stamp or stamp.text == self.version or not self.source:
-            return False
-        if (ends := ends_digest(path)) is None:
-            return False
-        if ends != self.source and path.endswith(".tar") and self.shard.endswith(".tar"):
-            return True
-        known, most = (self.whole, None) if to_the_end else (self.start, START_BYTES)
-        return bool(known) and tar_digest(path, limits, most) not in (None, known)
+    def output_path(self, name: str) -> str:
+        return self.path or f"{name}.{self.format or 'json'}"
+
+    def files(self, name: str) -> dict[str, str | None]:
+        """The paths of all that the job wrote for the shard of that name, with their digests."""
+        return {self.output_path(name): self.output, **(self.loose or {})}
 
 
-def record_path(folder: Location, name: str, kind: str) -> Location:
-    if name_fault(name, f".{kind}"):
-        return folder / RECORDS / "odd" / f"{digest(ascii(name).encode())}.{kind}"
-    return folder / RECORDS / "shards" / f"{name}.{kind}"
-
-
-def name_fault(name: str, ending: str) -> str | None:
-    """Why no file in the folder can have this name."""
-    parts = f"{name}{ending}".split("/")
-    if ".." in parts or parts[0] in ("", RECORDS):
-        return "its name would lead out of the folder, or into the job's records"
-    if "\0" in name:
-        return "its name holds a NUL"
-    if any(len(part.encode(errors="replace")) > LONGEST_NAME for part in parts):
-        return f"its name with {ending} is longer than {LONGEST_NAME} bytes"
-    return None
+def _fields_of(kind: type, content: dict[str, Any]) -> dict[str, Any]:
+    return {name: content[name] for name in kind.__annotations__ if name in content}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..core.errors import BadData, import_extra
+from ..core.errors import BadData, ConfigError, import_extra
 from ..core.limits import Limits
 from ..core.members import find_field
 from ..io.output.atomic import json_bytes
@@ -19,6 +19,7 @@ Rows: TypeAlias = dict[str, dict[str, Any]]
 FORMATS = ("json", "parquet")
 SIDE_FORMATS = ("json", "jsonl", "parquet")  # which `join` reads
 KEY = "__key__"
+FLAGS = "_flags"  # ends the name of a column of flags
 # In a table's metadata: the columns in which null means absent, and those that hold JSON text.
 _NOTE = b"streamshards"
 
@@ -40,15 +41,15 @@ class Selection(NamedTuple):
     def kept_among(self, names: Sequence[str]) -> list[str]:
         if self.columns is None:
             return list(names)
-        check_columns([name for name in self.columns if not name.endswith("_flags")], names)
-        return [name for name in names if {name, name.removesuffix("_flags")} & {*self.columns}]
+        check_columns([name for name in self.columns if not name.endswith(FLAGS)], names)
+        return [name for name in names if {name, name.removesuffix(FLAGS)} & {*self.columns}]
 
 
 EVERYTHING = Selection()
 
 
 def dump_rows(rows: Rows, format: str, types: Mapping[str, Any]) -> bytes:
-    """`types` names columns that every table has, so that the tables of a folder fit together."""
+    """`types` has the columns of every table, each with its type in Arrow, or `dict` for JSON."""
     return json_bytes(rows) if format == "json" else _dump_table(rows, types)
 
 
@@ -104,24 +105,28 @@ def _by_key(keys: list[Any], rows: Iterable[dict[str, Any]]) -> dict[Any, Any]:
 
 def _dump_table(rows: Rows, types: Mapping[str, Any]) -> bytes:
     arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    kinds: dict[Any, Any] = {str: arrow.string(), int: arrow.int64(), float: arrow.float64()}
-    kinds |= {bool: arrow.bool_(), list[str]: arrow.list_(arrow.string())}
     names = dict.fromkeys([*types, *(name for row in rows.values() for name in row)])
     columns: dict[str, list[Any]] = {KEY: list(rows)}
     columns |= {name: [row.get(name) for row in rows.values()] for name in names}
     arrays, as_json = {}, []
     for name, values in columns.items():
-        kind = str if name == KEY else types.get(name)
-        array = None if kind is dict else _exact_array(arrow, values, kinds.get(kind))
+        kind = arrow.string() if name == KEY else types.get(name)
+        array = None if kind is dict else _exact_array(arrow, values, kind)
         if array is None:
             as_json.append(name)
-            texts = [None if value is None else json.dumps(value) for value in values]
+            texts = [
+                None if value is None else json.dumps(value, default=_refuse) for value in values
+            ]
             array = arrow.array(texts, arrow.string())
         arrays[name] = array
     sparse = [name for name in names if not all(name in row for row in rows.values())]
     note = json.dumps({"sparse": sparse, "json": as_json})
     parquet.write_table(arrow.table(arrays, metadata={_NOTE: note}), out := io.BytesIO())
     return out.getvalue()
+
+
+def _refuse(data: bytes) -> None:
+    raise ConfigError("a column that holds bytes cannot hold values of another type beside them")
 
 
 def _exact_array(arrow: Any, values: list[Any], kind: Any) -> Any:

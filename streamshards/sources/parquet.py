@@ -59,6 +59,10 @@ class ParquetFiles(SeekingSource):
     def pairing(self) -> str:
         return "parquet"
 
+    def arguments(self) -> dict[str, Any]:
+        given = {"kind": "parquet", "key": self.key, "columns": sorted(self.columns or ())}
+        return {name: value for name, value in given.items() if value}
+
     def namesakes_before(self, part: int) -> int:
         return part  # files in different folders often have one name, and the same row numbers
 

@@ -10,8 +10,11 @@ import torch
 from helpers import (
     ROOT,
     all_keys,
+    encode,
+    flat,
     job_status,
     make_shards,
+    pair,
     resources,
     rows_in,
     run,
@@ -278,8 +281,8 @@ def test_a_users_source_has_an_output_for_each_part(tmp_path, out):
 
 
 def test_status_gives_the_pace_of_each_rank(paths, out, monkeypatch, cli):
-    monkeypatch.setattr("streamshards.jobs.activity._SECONDS_BETWEEN_NOTES", 0)
-    monkeypatch.setattr("streamshards.jobs.worker.FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr("streamshards.jobs.folder.progress._SECONDS_BETWEEN_NOTES", 0)
+    monkeypatch.setattr("streamshards.jobs.engine.worker.FLUSH_SECONDS", 0.01)
     found = []
 
     def watched(batch):
@@ -320,3 +323,33 @@ def test_a_stored_folder_of_tables_with_a_journal_of_rows_goes_on(out):
         (0, None),
     ]
     assert seen == ["1-2"] and job_status(out)["skipped"] == {"annotate: ValueError: no": 1}
+
+
+@pytest.mark.parametrize("format", ["json", "parquet"])
+def test_retry_skipped_does_those_samples_again_and_nothing_else(tmp_path, out, format):
+    def picky(batch):
+        seen.extend(batch["__key__"])
+        return {"n": [OSError("busy") if key in busy else 1 for key in batch["__key__"]]}
+
+    def job(**options):
+        seen.clear()
+        return annotate(batches(paths), picky, out, format=format, **options)
+
+    paths, seen = make_shards(tmp_path / "data", [3, 300, 3], bad={"0-2"}), []
+    busy = {"0-1", *all_keys([0, 300])}
+    assert job().skipped == 302 and job().already_done == 3
+    busy -= {"0-1", "1-299"}
+    summary = job(retry_skipped=True)
+    assert (summary.done, summary.skipped, seen) == (2, 300, ["0-1", *all_keys([0, 300])])
+    assert len(run(ss.shards(paths).join(out, missing="drop"))) == 6
+    assert sum(job_status(out)["skipped"].values()) == 300
+
+
+def test_retry_skipped_takes_what_a_raised_limit_lets_in(tmp_path, out, cli):
+    large = [("b.jpg", encode(flat("red", size=(99, 99))))]
+    shard = save(tmp_path / "0.tar", [*pair("a"), *large])
+    small = ss.shards(shard, limits=ss.Limits(pixels=5000)).decode_image(8)
+    assert annotate(small.batch(2), green, out).skipped == ss.export(small, "tars").skipped == 1
+    assert annotate(batches(shard), green, out, retry_skipped=True).rows == 2
+    assert ss.export(small, "tars", retry_skipped=True).done == 1
+    assert "0 samples skipped" in cli("export", shard, "--out", "new", "--retry-skipped")

@@ -26,7 +26,7 @@ from helpers import (
 from programs.captioners import Sampler
 
 import streamshards as ss
-from streamshards.jobs.folder import Folder
+from streamshards.jobs.folder.folder import Folder
 
 SIZES = [7, 0, 12, 5]
 

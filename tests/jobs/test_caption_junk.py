@@ -68,7 +68,7 @@ def test_a_users_captioner_gets_the_text_unchanged(caption, tmp_path):
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_folder_from_before_goes_on_as_it_began(chat, caption, tmp_path, overwrite, monkeypatch):
     with monkeypatch.context() as before:
-        before.setattr("streamshards.jobs.caption.options._is_alt_ours", lambda _: False)
+        before.setattr("streamshards.jobs.caption.model_setup._is_alt_ours", lambda _: False)
         caption()
     assert "keep_alt_text" not in (tmp_path / "out/.streamshards/job").read_text()
     save(tmp_path / "data/1.tar", (tmp_path / "data/0.tar").read_bytes())

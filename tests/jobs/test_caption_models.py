@@ -151,7 +151,7 @@ def test_greedy_has_no_beams_and_a_cut_caption_is_drawn_again(llava, calls, smol
 
 def test_a_folder_of_the_first_release_goes_on_as_it_began(llava, calls, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("streamshards.jobs.caption.options.DEFAULT_MODEL", "llava")
+    monkeypatch.setattr("streamshards.jobs.caption.model_setup.DEFAULT_MODEL", "llava")
     sizes, prepare = [], HuggingFaceCaptioner.prepare
     monkeypatch.setattr(
         HuggingFaceCaptioner,

@@ -12,7 +12,7 @@ from helpers import ROOT, encode, flat, gzipped, make_shards, pair, piped, save,
 
 import streamshards as ss
 from streamshards.cli import main
-from streamshards.jobs.folder import Folder
+from streamshards.jobs.folder.folder import Folder
 
 
 class Echo:

@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from helpers import encode, flat, job_status, rows_in, run, save
+from helpers import encode, flat, job_status, keys, resumed, rows_in, run, save, stopped
 
 import streamshards as ss
 
@@ -37,8 +37,8 @@ def out(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr("streamshards.jobs.splitting.ROWS_A_PART", 4)
-    monkeypatch.setattr("streamshards.jobs.splitting.IMAGES_A_PART", 3)
+    monkeypatch.setattr("streamshards.sources.manifest.row_ranges.ROWS_A_PART", 4)
+    monkeypatch.setattr("streamshards.sources.image_folder.IMAGES_A_PART", 3)
 
 
 def test_a_folder_of_images_may_grow_change_and_move(tmp_path, out):
@@ -121,3 +121,62 @@ def test_a_pipeline_keeps_its_filter_its_text_and_its_pixels(paths, out):
         caption(ss.shards(paths), out)
     with pytest.raises(ss.ConfigError, match="without batch"):
         caption(pipeline.batch(2), out)
+
+
+def test_status_notices_changed_rows_and_images_but_not_touched_ones(tmp_path, out):
+    path = manifest(tmp_path / "rows", 8)
+    add(tmp_path / "photos", "a.png")
+    for spec, folder in ((path, out), (tmp_path / "photos", tmp_path / "second")):
+        caption(spec, folder)
+    manifest(tmp_path / "rows", 9)
+    add(tmp_path / "photos", "a.png")
+    assert (list(job_status(out)["unsound"]), job_status(out)["done"]) == (
+        ["rows.jsonl.parts/00002"],
+        2,
+    )
+    assert job_status(tmp_path / "second")["unsound"] == {}
+    add(tmp_path / "photos", "a.png", text="another")
+    assert "has changed" in job_status(tmp_path / "second")["unsound"]["photos.parts/00000"]
+
+
+def test_the_rows_that_leave_a_manifest_leave_its_outputs(tmp_path, out):
+    path = manifest(tmp_path, 9)
+    for _ in range(2):
+        caption(path, out, key_column="id")
+        ss.export(ss.manifest(path, key="id"), tmp_path / "tars")
+        lines = (tmp_path / "rows.jsonl").read_text().splitlines()
+        save(tmp_path / "rows.jsonl", "\n".join(lines[5:]).encode())
+    assert (
+        sorted(rows_in(out)) == keys(run(ss.shards(tmp_path / "tars"))) == ["k5", "k6", "k7", "k8"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.jsonl", '{"file_name": "d/a.png", "text": "%s"}\n{"file_name": "gone.png"}'),
+        ("d/Metadata.CSV", "File_Name;text\r\n\r\na.PNG;%s\r\ngone.png;x\r\n"),
+    ],
+)
+def test_every_command_reads_a_folders_metadata(tmp_path, out, cli, caplog, name, content):
+    photos = tmp_path / "photos"
+    save(photos / "d/a.png", encode(flat("red"), "PNG"))
+    for text in ("a fern", "a moss"):
+        save(photos / name, (content % text).encode())
+        assert caption(photos, out) == [text]
+        cli("export", photos, "--out", "tars")
+        assert [sample["text"] for sample in ss.shards("tars").alt_text()] == [text]
+    cli("preview", photos)
+    assert "a moss" in (tmp_path / "preview.html").read_text()
+    assert "'gone.png' is not there" in caplog.text
+
+
+def test_metadata_does_not_change_what_a_saved_state_knows_of_a_folder(tmp_path):
+    for n in range(9):
+        add(tmp_path, f"{n}.png")
+    given, state = stopped(ss.source(ss.ImageFolder(tmp_path)).shuffle(3), steps=4)
+    save(
+        tmp_path / "metadata.csv", b"file_name,n\n" + b"".join(b"%d.png,1\n" % n for n in range(9))
+    )
+    rest = resumed(ss.source(ss.ImageFolder(tmp_path)).shuffle(3), state)
+    assert len({*keys(given), *keys(rest)}) == 9 and all("json" in sample for sample in rest)

@@ -1,12 +1,12 @@
 """Local outputs, and files that appear whole or not at all."""
 
 import contextlib
-import glob
 import json
 import os
 import re
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -59,10 +59,12 @@ def temporary_for(path: Path) -> Path:
     return path.with_name(f"{_hidden(path)}.{uuid.uuid4().hex[:12]}.tmp")
 
 
-def remove_temporaries(path: Path) -> None:
-    """Those that a killed writer of `path` left."""
-    for leftover in path.parent.glob(f"{glob.escape(_hidden(path))}.*.tmp"):
-        leftover.unlink(missing_ok=True)
+def remove_temporaries(folder: Path, names: Iterable[str] | None = None) -> None:
+    """Those that killed writers of these files left, or of any in this folder and below."""
+    hidden = None if names is None else {_hidden(folder / name) for name in names}
+    for leftover in folder.glob("**/.*.tmp" if hidden is None else ".*.tmp"):
+        if hidden is None or leftover.name.rsplit(".", 2)[0] in hidden:
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
 
 
 def json_bytes(value: Any) -> bytes:

@@ -6,7 +6,7 @@ import re
 LONGEST_NAME = 255  # bytes, on most file systems
 _LONGEST_STEM = 200  # leaves room for an extension
 # What hides a file, passes for a flag or is barred on Windows, and a % that reads as an escape.
-_DOUBTFUL = re.compile(r'^[.\-_@$ ]|[/\\:*?"<>|]|%(?=[0-9A-F]{2})')
+_DOUBTFUL = re.compile(r'^[.\-_@$ ]|[/\\:*?"<>|]|%(?=[0-9A-Fa-f]{2})')
 _BEFORE_A_HASH = "%7E"  # no other name has it, since a tilde is never escaped
 
 

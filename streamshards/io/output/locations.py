@@ -2,10 +2,14 @@
 
 import contextlib
 import io
+import itertools
 import os
+import posixpath
 import re
+import shutil
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -18,7 +22,10 @@ from ...core.urls import scheme_of
 from ..content_digests import file_stamp
 from ..remote import stores
 from ..remote.connection import version_in
-from .atomic import atomic_file, local_output, looks_like_url, remove_temporaries
+from .atomic import atomic_file, local_output, looks_like_url, remove_temporaries, temporary_for
+
+_PIECE = 32 << 20  # of an upload. S3 takes 10,000 for one object
+_WAITS_AFTER_CONFLICTS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 class StoreError(StreamShardsError):
@@ -57,6 +64,17 @@ class Location(ABC):
         """Raises FileNotFoundError if there is no such file."""
 
     @abstractmethod
+    def reader(self) -> contextlib.AbstractContextManager[Any]:
+        """For a file that may be large."""
+
+    @abstractmethod
+    def create_with(self, name: str, data: bytes) -> None:
+        """Makes this folder with one file in it. Of two processes that try, one changes nothing."""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
     def writer(self) -> contextlib.AbstractContextManager[BinaryIO]:
         """The file appears whole or not at all."""
 
@@ -75,16 +93,16 @@ class Location(ABC):
     def is_file(self) -> bool:
         return self.state() is not None
 
-    def write(self, data: bytes) -> None:
-        with self.writer() as file:
-            file.write(data)
+    def states(self, paths: Sequence[str]) -> list[FileState | None]:
+        """Of some files below this folder."""
+        return [(self / path).state() for path in paths]
 
     def visible_files(self) -> list[Self]:
         """In the order of their names, and without a killed writer's temporaries."""
         return [self / name for name in sorted(self.below()) if not name.startswith(".")]
 
-    def remove_temporaries(self) -> None:  # noqa: B027 - a store has none
-        """Those that a killed writer of this file left."""
+    def remove_temporaries(self, paths: Sequence[str] | None = None) -> None:  # noqa: B027
+        """Those that killed writers of these files below it left, or of any. A store has none."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +133,30 @@ class LocalLocation(Location):
     def read(self) -> bytes:
         return self.path.read_bytes()
 
+    def reader(self) -> BinaryIO:
+        return self.path.open("rb")
+
+    def create_with(self, name: str, data: bytes) -> None:
+        # A folder cannot take the name of one that has a file in it, so only one rename holds.
+        if not self.is_dir():
+            draft = temporary_for(self.path)
+            try:
+                type(self)(draft / name).write(data)
+                with contextlib.suppress(OSError):
+                    draft.rename(self.path)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def write(self, data: bytes) -> None:
+        while True:
+            try:
+                with self.writer() as file:
+                    file.write(data)
+                return
+            except FileNotFoundError as error:
+                if not error.filename2:  # else another process took the temporary for a leftover
+                    raise
+
     def writer(self) -> contextlib.AbstractContextManager[BinaryIO]:
         return atomic_file(self.path)
 
@@ -130,8 +172,11 @@ class LocalLocation(Location):
         for folder, _, names in os.walk(self.path):
             yield from (os.path.relpath(os.path.join(folder, name), self.path) for name in names)
 
-    def remove_temporaries(self) -> None:
-        remove_temporaries(self.path)
+    def remove_temporaries(self, paths: Sequence[str] | None = None) -> None:
+        if paths is None:
+            return remove_temporaries(self.path)
+        for folder, names in _by_folder(paths):
+            remove_temporaries(self.path / folder, names)
 
 
 class _StoreClients:
@@ -161,7 +206,7 @@ class _StoreClients:
 
 @dataclass(frozen=True)
 class RemoteLocation(Location):
-    """Needs neither rename nor append: each file is written in one request."""
+    """Needs neither rename nor append."""
 
     store: _StoreClients
     scheme: str
@@ -184,11 +229,19 @@ class RemoteLocation(Location):
         return self.path.rpartition("/")[2]
 
     def state(self) -> FileState | None:
-        details = self._details()
-        if details.get("type") != "file":
-            return None
-        version = version_in(details) or str(details.get("created", ""))
-        return FileState(details.get("size") or 0, version)
+        return _state_in(self._details())
+
+    def states(self, paths: Sequence[str]) -> list[FileState | None]:
+        """One listing serves all that are in one folder."""
+        found: dict[str, Any] = {}
+        for folder, names in _by_folder(paths):
+            inside = self / folder if folder else self
+            if len(names) == 1:
+                found[(inside / names[0]).path] = (inside / names[0])._details()
+                continue
+            with contextlib.suppress(FileNotFoundError), self.store.client() as client:
+                found |= client.find(inside.path, detail=True)
+        return [_state_in(found.get((self / path).path, {})) for path in paths]
 
     def is_dir(self) -> bool:
         return self._details().get("type") == "directory"
@@ -198,21 +251,47 @@ class RemoteLocation(Location):
             return bytes(client.cat_file(self.path))
 
     @contextlib.contextmanager
-    def writer(self) -> Iterator[BinaryIO]:
-        yield (file := io.BytesIO())
-        self._put(file.getvalue())
+    def reader(self) -> Iterator[Any]:
+        with self.store.client() as client:
+            file = client.open(self.path, "rb", block_size=_PIECE)
+        with file:
+            yield file
 
-    def create(self, data: bytes) -> None:
-        """Leaves a file that is there as it is, even if another process has only just made it."""
-        with contextlib.suppress(FileExistsError):
-            self._put(data, mode="create")
+    def create_with(self, name: str, data: bytes) -> None:
+        """A store may answer a write that meets another with 409, which means "try again"."""
+        for wait in (*_WAITS_AFTER_CONFLICTS, None):
+            try:
+                if not (self / name).is_file():
+                    with contextlib.suppress(FileExistsError):
+                        (self / name).write(data, mode="create")
+                return
+            except StoreError as error:
+                if wait is None or isinstance(error.__context__, FileNotFoundError):
+                    raise
+                time.sleep(wait)
+
+    def write(self, data: bytes, **options: str) -> None:
+        with self._changing() as client:
+            client.pipe_file(self.path, data, **options)
+
+    @contextlib.contextmanager
+    def writer(self) -> Iterator[Any]:
+        upload = _Upload(self.path, self._changing)
+        try:
+            yield upload
+            upload.commit()
+        except BaseException:
+            with contextlib.suppress(StoreError):
+                upload.discard()
+            raise
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError), self.store.client() as client:
             client.rm_file(self.path)
 
     def move_to(self, other: Self) -> None:
-        other.write(self.read())
+        with self.reader() as old, other.writer() as new:
+            shutil.copyfileobj(old, new)
         self.remove()
 
     def below(self) -> Iterator[str]:
@@ -228,15 +307,68 @@ class RemoteLocation(Location):
             return dict(client.info(self.path))
         return {}
 
-    def _put(self, data: bytes, **options: str) -> None:
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Any]:
         try:
             with self.store.client() as client:
                 # Object stores have no folders, and s3fs would make a bucket of a mistyped name.
                 if not client.async_impl:
                     client.makedirs(self.parent.path, exist_ok=True)
-                client.pipe_file(self.path, data, **options)
+                yield client
         except FileNotFoundError as error:
             raise self.store.fault(error) from None
+
+
+class _Upload:
+    """Sends a file piece by piece. One that is smaller than a piece takes one request."""
+
+    def __init__(self, path: str, client: Callable[[], Any]) -> None:
+        self._path, self._client, self._waiting = path, client, io.BytesIO()
+        self._file: Any = None
+
+    def write(self, data: bytes) -> int:
+        count = self._waiting.write(data)
+        if self._waiting.tell() >= _PIECE:
+            self._send()
+        return count
+
+    def commit(self) -> None:
+        if self._file is not None:
+            self._send()
+        with self._client() as client:
+            if self._file is None:
+                client.pipe_file(self._path, self._waiting.getvalue())
+            else:
+                self._file.close()
+                self._file.commit()
+
+    def discard(self) -> None:
+        if self._file is not None:
+            with self._client() as client:
+                self._file.close()
+                self._file.discard()
+                if not client.async_impl and client.exists(self._path):  # some show half a file
+                    client.rm_file(self._path)
+
+    def _send(self) -> None:
+        with self._client() as client:
+            if self._file is None:
+                self._file = client.open(self._path, "wb", block_size=_PIECE, autocommit=False)
+            data, self._waiting = self._waiting.getvalue(), io.BytesIO()
+            self._file.write(data)
+
+
+def _state_in(details: dict[str, Any]) -> FileState | None:
+    if details.get("type") != "file":
+        return None
+    version = version_in(details) or str(details.get("created", ""))
+    return FileState(details.get("size") or 0, version)
+
+
+def _by_folder(paths: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    pairs = sorted(map(posixpath.split, paths))
+    for folder, group in itertools.groupby(pairs, lambda pair: pair[0]):
+        yield folder, [name for _, name in group]
 
 
 def location_of(folder: str | os.PathLike[str]) -> Location:

@@ -1,5 +1,6 @@
 """Turns one large table, keyed by URL or by hash, into a side file for each shard."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -11,11 +12,16 @@ from ...api.pipeline import Pipeline
 from ...core.errors import ConfigError, Skip, StreamShardsError, describe, import_extra
 from ...core.limits import DEFAULT_LIMITS
 from ...core.masking import mask
+from ...io.output.file_names import path_fault, shard_path
 from ...io.output.locations import Location
 from ...sidecars.rows import KEY, SIDE_FORMATS
+from ...sources.job_shards import JobShard, listed_shards, with_distinct_names
 from ...transforms.records import Values
 from ...transforms.tables.id_lists import HEX_ID, plain_id
-from ..task import Task, tasks_of
+from ..engine.options import RunOptions
+from ..engine.sinks import Outcome, ShardWriter
+from ..engine.worker import Worker
+from ..job_input import JobInput
 from .keyed_table import KeyedTable
 
 _ROWS_AT_ONCE = 8192
@@ -54,10 +60,11 @@ def align(
     """`shown` is given each long loop and its unit, for a progress bar."""
     arrow, duckdb = (import_extra(name, "align") for name in ("pyarrow", "duckdb"))
     urls = list(pipeline._recipe.origin.urls)
-    tasks, result = tasks_of(urls), Alignment()
-    if len(tasks) < len(urls):
+    named = (shard._replace(name=shard_path(shard.name)) for shard in listed_shards(urls))
+    shards, result = with_distinct_names(named), Alignment()
+    if len(shards) < len(urls):
         raise ConfigError("a shard is named twice")
-    _check_outputs(tasks, out, overwrite)
+    _check_outputs(shards, out, overwrite)
     with tempfile.TemporaryDirectory() as scratch:
         settings = {"memory_limit": f"{megabytes}MB", "temp_directory": scratch}
         # The samples are hashed and the table is streamed, whatever the optimizer would guess.
@@ -69,7 +76,7 @@ def align(
                 counts = _store_samples(database, arrow, pipeline, on, table, result, shown)
                 database.register("rows", table.reader(lambda batches: shown(batches, "batches")))
                 matches = database.sql(_QUERY).to_arrow_reader(_ROWS_AT_ONCE)
-                _write_all(matches, tasks, counts, table, out, result, database)
+                _write_all(matches, shards, counts, table, out, result, database)
         except (duckdb.Error, arrow.ArrowException, OSError) as error:
             raise table.failure or StreamShardsError(
                 f"the join failed: {describe(error)}. It uses --memory, and the disk of TMPDIR"
@@ -78,10 +85,12 @@ def align(
     return result
 
 
-def _check_outputs(tasks: Sequence[Task], out: Location, overwrite: bool) -> None:
-    for task, format in itertools.product(tasks, SIDE_FORMATS):
-        path = out / f"{task.name}.{format}"
-        may_replace = overwrite and format == "parquet" and str(path) != task.url
+def _check_outputs(shards: Sequence[JobShard], out: Location, overwrite: bool) -> None:
+    for shard, format in itertools.product(shards, SIDE_FORMATS):
+        if fault := path_fault(f"{shard.name}.{format}"):
+            raise ConfigError(f"{mask(shard.url)}: {fault}")
+        path = out / f"{shard.name}.{format}"
+        may_replace = overwrite and format == "parquet" and str(path) != shard.url
         if not may_replace and path.is_file():
             remedy = ", or pass --overwrite" if format == "parquet" and not overwrite else ""
             raise ConfigError(f"{path} is there already; name another folder{remedy}")
@@ -104,28 +113,48 @@ def _store_samples(
         return sample[KEY], plain_id(text, table.has_number_ids)
 
     database.execute("CREATE TABLE samples (shard INT, place BIGINT, key TEXT, id TEXT)")
+    job_input = JobInput(pipeline.map(key_and_id).batch(_ROWS_AT_ONCE, collate=list))
+    writers: dict[JobShard, _SampleIds] = {}
+    worker = Worker(
+        job_input,
+        RunOptions(workers=0),
+        job_input.shards,
+        lambda shard: writers.setdefault(shard, _SampleIds(shard, database, arrow)),
+    )
     counts = {}
-    options: Any = {"rank": 0, "world_size": 1, "on_error": "skip-shards", "max_skipped": 1}
-    with pipeline.map(key_and_id).loader(workers=0, **options) as loader:
-        for number, (shard, samples) in enumerate(shown(loader.by_shard(), "shards")):
-            count = 0
-            while some := list(itertools.islice(samples, 16 * _ROWS_AT_ONCE)):
-                places, (keys, ids) = range(count, count := count + len(some)), zip(*some)
-                columns = {"shard": [number] * len(some), "place": places, "key": keys, "id": ids}
-                database.from_arrow(arrow.table(columns)).insert_into("samples")
-            result.faults += shard.skipped
-            if shard.complete:
-                counts[number] = count
-            if shard.skipped and not any(counts.values()) and shard.complete:
+    with contextlib.closing(worker.outcomes()) as outcomes:
+        for outcome in shown(outcomes, "shards"):
+            reading = writers.pop(outcome.shard).reading
+            result.faults += reading.skipped
+            if reading.complete:
+                counts[outcome.shard.part] = outcome.rows
+            if reading.skipped and not any(counts.values()) and reading.complete:
                 raise ConfigError(
-                    f"no sample of {mask(shard.url)} has an id: {shard.skipped[0].reason}"
+                    f"no sample of {mask(reading.url)} has an id: {reading.skipped[0].reason}"
                 )
     return counts
 
 
+class _SampleIds(ShardWriter):
+    """Puts a shard's keys and ids into the table of samples."""
+
+    def __init__(self, shard: JobShard, database: Any, arrow: Any) -> None:
+        super().__init__(shard)
+        self._database, self._arrow, self._count = database, arrow, 0
+
+    def add(self, batch: list[tuple[str, str]]) -> None:
+        places, (keys, ids) = range(self._count, self._count + len(batch)), zip(*batch)
+        columns = {"shard": [self.shard.part] * len(batch), "place": places, "key": keys, "id": ids}
+        self._database.from_arrow(self._arrow.table(columns)).insert_into("samples")
+        self._count += len(batch)
+
+    def finish(self) -> Outcome:
+        return Outcome(self.shard, self._count)
+
+
 def _write_all(
     matches: Any,
-    tasks: Sequence[Task],
+    shards: Sequence[JobShard],
     counts: dict[int, int],
     table: KeyedTable,
     out: Location,
@@ -141,14 +170,14 @@ def _write_all(
             f"no sample is in the table. A sample's id is {own!r}, and one of the table's is "
             f"{table.example!r}; --on and --column say what to compare"
         )
-    for shard, task in enumerate(tasks):
+    for shard, named in enumerate(shards):
         rows = matches.schema.empty_table()
         if shard == number:
             rows, (number, found) = found, next(groups, (None, None))
         if shard in counts:
             rows, ambiguous = _unambiguous(rows)
             rows = rows.drop_columns(["shard", "place"]).rename_columns([KEY, *table.names])
-            with (out / f"{task.name}.parquet").writer() as file:
+            with (out / f"{named.name}.parquet").writer() as file:
                 parquet.write_table(rows, file, write_page_checksum=True)
             result.shards += 1
             result.matched += rows.num_rows

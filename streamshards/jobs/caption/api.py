@@ -1,4 +1,4 @@
-"""`ss.caption`: checks the model's arguments, and hands the job to `ss.annotate`."""
+"""`ss.caption`: checks the model's arguments, and runs the job."""
 
 import dataclasses
 import os
@@ -8,19 +8,19 @@ from typing import Any
 
 from ...api.pipeline import Pipeline
 from ...api.starters import Spec
-from ...core.errors import ConfigError, check_int, check_names
+from ...core.errors import check_int
 from ...io.output.locations import location_of
 from ...transforms.text.alt_text import AltText
-from ..annotate import annotate
+from ..annotate import with_format, write_rows
 from ..bounded_image import with_image
-from ..folder import stored_settings
+from ..engine.options import RunOptions
+from ..engine.summary import JobError, Summary
+from ..folder.description import stored_settings
 from ..inputs import INPUT_OPTIONS, pipeline_of
-from ..summary import JobError, Summary
 from .checks import CHECKS
 from .missing_alt import JUNK_ALT, WITHOUT_ALT
-from .options import Wishes, recipe_for
-
-CONCURRENCY = 64
+from .model_setup import release_of, set_up
+from .options import NAMES, OwnOptions, ServerOptions, caption_options
 
 
 @dataclass
@@ -60,6 +60,7 @@ def caption(
     batch_size: int | None = None,
     seed: int = 0,
     overwrite: bool = False,
+    retry_skipped: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
     engine: str = "local",
@@ -78,55 +79,31 @@ def caption(
     skipped and recorded. Broken shards are left undone, and raise CaptionError once the rest is
     finished. So does a job that skips every sample.
     """
-    if server is None and concurrency is not None:
-        raise ConfigError("concurrency belongs to a server; a local model has a batch_size")
-    if server is not None and batch_size is not None:
-        raise ConfigError("a server makes its own batches; set concurrency in place of batch_size")
+    arguments = dict(locals())
     reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
-    wishes = Wishes(
-        model=model,
-        server=server,
-        field=None if field is None else check_names("field", [field])[0],
-        ask=ask,
-        max_pixels=None if max_pixels is None else check_int("max_pixels", max_pixels, 0),
-        retries=check_int("retry_flagged", retry_flagged, 0),
-        concurrency=check_int("concurrency", CONCURRENCY if concurrency is None else concurrency),
-        alt_field=alt_field,
-        seed=seed,
-        format=format,
-        options=options,
-    )
-    wishes.check()
-    pipeline = pipeline_of(spec, reading)
+    asked = caption_options({x: arguments[x] for x in NAMES if x in arguments} | options)
+    slots = asked.concurrency if isinstance(asked, ServerOptions) else 1
+    run, pipeline = RunOptions.among(arguments | {"concurrency": slots}), pipeline_of(spec, reading)
     stored = None if out is None or limit is not None else stored_settings(location_of(out))
-    recipe = recipe_for(wishes, pipeline, stored, overwrite)
-    fn, size = recipe.fn, 8 if batch_size is None else check_int("batch_size", batch_size)
-    if server is not None:
-        size, concurrency = 1, CONCURRENCY if concurrency is None else concurrency
-    samples = with_image(pipeline, recipe.max_pixels, as_jpeg=server is not None)
+    # A folder of an earlier release goes on with its defaults, unless it is to be made again.
+    for release in dict.fromkeys([release_of(stored), None]):
+        fn, most_pixels, settings = set_up(asked, pipeline._recipe.limits, stored, release)
+        if not overwrite or with_format(settings | {"seed": seed}, format) == stored:
+            break
+    if fn.prompts:
+        fn.prompts.warn_of_mistakes()
+    size = check_int("batch_size", asked.batch_size) if isinstance(asked, OwnOptions) else 1
+    samples = with_image(pipeline, most_pixels, as_jpeg=server is not None)
     # A pipeline's own `text` stands, however it was made.
     if alt_field is not None or not isinstance(spec, Pipeline):
         samples = samples.alt_text(field=alt_field, missing="empty")
     else:
         samples = samples._then(OwnTextFirst(missing="empty", limits=pipeline._recipe.limits))
+    batches = samples.batch(size, collate=fn.collate)
+    redo = fn.columns.wants_retry if retry_flagged else None
     try:
-        summary = annotate(
-            samples.batch(size, collate=fn.collate),
-            fn,
-            out,
-            format=format,
-            settings=recipe.settings,
-            concurrency=1 if concurrency is None else concurrency,
-            seed=seed,
-            overwrite=overwrite,
-            redo=fn.columns.wants_retry if retry_flagged else None,
-            limit=limit,
-            rank=rank,
-            world_size=world_size,
-            engine=engine,
-            actors=actors,
-            workers=workers,
-            progress=progress,
+        summary = write_rows(
+            pipeline, batches, fn, out, settings | {"seed": seed}, run, format, redo
         )
     except JobError as error:
         fn.missing_alt.tell(error.summary.counts)

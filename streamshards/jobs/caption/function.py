@@ -1,4 +1,4 @@
-"""What the functions that `ss.caption` gives to `ss.annotate` have in common."""
+"""What the functions of caption jobs have in common."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import fields_of
 from ...io.text import parse_json
+from ..engine.calls import JobFunction
 from .junk_alt import useful_part
 from .missing_alt import MissingAlt, labels_of
 from .prompts import Prompts
@@ -17,15 +18,19 @@ from .retry import Columns
 _NOT_OF_A_ROW = ("image", "text")
 
 
-class CaptionFunction(ABC):
+class CaptionFunction(JobFunction, ABC):
     """A user's own captioner has no `prompts`, and is given the alt-text."""
 
     def __init__(
         self, columns: Columns, prompts: Prompts | None, alt_field: str | None, limits: Limits
     ) -> None:
-        self.columns, self.prompts, self.types = columns, prompts, columns.types
+        self.columns, self.prompts = columns, prompts
         self.missing_alt = MissingAlt(prompts is None or prompts.uses_alt, alt_field)
         self._limits = limits
+
+    @property
+    def types(self) -> dict[str, Any]:
+        return self.columns.types
 
     @abstractmethod
     def ask(

@@ -1,83 +1,38 @@
-"""From the options of `ss.caption` to its function, and to the settings that its folder records."""
+"""The options of `ss.caption`: a dataclass for each kind of model."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...api.pipeline import Pipeline
-from ...core.errors import ConfigError
-from ..annotate import recorded
-from ..bounded_image import MAX_PIXELS
-from ..job_input import description_of
-from ..revisions import resolve_revision
-from ..tally import FLAGS
-from .function import CaptionFunction
-from .local.captioner import as_captioner, settings_of
-from .local.function import LocalCaptions
-from .local.huggingface import DEFAULT_MODEL, HuggingFaceCaptioner
-from .prompts import ALT_TOKENS, BEGIN, PROMPT, PROMPT_TO_BEGIN, Prompts
-from .retry import TRIES, Columns
-from .server.function import ChatRequest, ServedCaptions
-from .server.pool import ServerPool
+from ...core.errors import ConfigError, check_choice, check_int, check_names, check_positive
+from ...sidecars.rows import FLAGS
+from ..engine.options import Options
+from .local.captioner import generation_options
+from .prompts import ALT_TOKENS
+from .retry import TRIES
 
-_OF_PROMPTS = {"prompt", "plain_prompt", "system", "alt_tokens", "keep_alt_text"}
-_OF_SERVERS = {"api_key_env", "request_timeout", "server_wait"}
-_OF_REQUESTS = {field.name for field in dataclasses.fields(ChatRequest)} - {"model"}
-_OF_NETWORKS = {field.name for field in dataclasses.fields(HuggingFaceCaptioner)}
-_OF_NETWORKS -= {"model", "alt_tokens", "as_first_released"}
-MODEL_OPTIONS = {*_OF_PROMPTS, *_OF_SERVERS, *_OF_REQUESTS, *_OF_NETWORKS, "begin"}
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+_SET_BY_THE_JOB = ("model", "messages", "stream", "n")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
-    """None stands for what the user left to the default."""
+class CaptionOptions(Options):
+    """Those of any model. None stands for a default that depends on the others."""
 
-    model: Any
-    server: str | Sequence[str] | None
-    field: str | None
-    ask: Mapping[str, str] | None
-    max_pixels: int | None
-    retries: int
-    concurrency: int
-    alt_field: str | None
-    seed: int
-    format: str
-    options: dict[str, Any]
+    model: Any = None
+    field: str | None = None
+    alt_field: str | None = None
+    max_pixels: int | None = None
+    retry_flagged: int = 0
 
-    @property
-    def is_own(self) -> bool:
-        return not isinstance(self.model, str | os.PathLike | None)
-
-    def some(self, names: set[str]) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name in names}
-
-    def check(self) -> None:
-        given = self.options.keys()
-        if unknown := given - MODEL_OPTIONS:
-            raise ConfigError(f"caption has no option {', '.join(sorted(unknown))}")
-        if self.server is not None:
-            if not isinstance(self.model, str):
-                raise ConfigError(
-                    "with a server, model is the name under which it serves the model"
-                )
-            if others := given - _OF_PROMPTS - _OF_SERVERS - _OF_REQUESTS:
-                raise ConfigError(f"{', '.join(sorted(others))} can be set only for a local model")
-        elif self.is_own:
-            if others := {*given, *(["ask"] if self.ask is not None else [])}:
-                raise ConfigError(f"with your own captioner, set {', '.join(sorted(others))} on it")
-            as_captioner(self.model)
-        elif others := given - _OF_PROMPTS - _OF_NETWORKS - {"begin"}:
-            raise ConfigError(f"{', '.join(sorted(others))} can be set only for a server")
-        else:
-            HuggingFaceCaptioner(**self.some(_OF_NETWORKS))
-        if self.ask is not None:
-            if self.field is not None or "prompt" in given:
-                raise ConfigError("ask names each caption and its prompt, so omit field and prompt")
-            if not isinstance(self.ask, Mapping) or not self.ask:
-                raise ConfigError("ask must be a dict of one or more names and prompts")
-        for name in self.ask or [self.field or "caption"]:
+    def __post_init__(self) -> None:
+        check_int("retry_flagged", self.retry_flagged, 0)
+        if self.max_pixels is not None:
+            check_int("max_pixels", self.max_pixels, 0)
+        if self.field is not None:
+            check_names("field", [self.field])
+        for name in self.captions:
             is_name = isinstance(name, str) and name and not name.startswith("__")
             if not is_name or name.endswith((FLAGS, TRIES)):
                 raise ConfigError(
@@ -85,97 +40,111 @@ class Wishes:
                     f"nor ends in {FLAGS} or {TRIES}"
                 )
 
-
-class CaptionRecipe(NamedTuple):
-    fn: CaptionFunction
-    max_pixels: int
-    settings: dict[str, Any]
-
-
-def recipe_for(
-    wishes: Wishes, pipeline: Pipeline, stored: dict[str, Any] | None, overwrite: bool
-) -> CaptionRecipe:
-    """A folder of an earlier release goes on with its defaults, unless it is to be made again."""
-    recipe = None
-    if stored and not wishes.is_own:
-        is_first = "split_images" in stored and "max_pixels" not in stored and not wishes.server
-        has_our_prompt = stored.get("prompt") in (PROMPT, PROMPT_TO_BEGIN)
-        if is_first or (has_our_prompt and "keep_alt_text" not in stored):
-            recipe = _recipe(wishes, pipeline, stored, as_first_released=is_first, knows_junk=False)
-        if recipe and overwrite and recorded(recipe.settings, wishes.format) != stored:
-            recipe = None
-    recipe = recipe or _recipe(wishes, pipeline, stored, as_first_released=False, knows_junk=True)
-    if recipe.fn.prompts:
-        recipe.fn.prompts.warn_of_mistakes()
-    return recipe
+    @property
+    def captions(self) -> tuple[str, ...]:
+        """Their names in the output."""
+        return (self.field or "caption",)
 
 
-def _recipe(
-    wishes: Wishes,
-    pipeline: Pipeline,
-    stored: dict[str, Any] | None,
-    as_first_released: bool,
-    knows_junk: bool,
-) -> CaptionRecipe:
-    field, is_bounded = wishes.field or "caption", not (wishes.is_own or as_first_released)
-    max_pixels = MAX_PIXELS * is_bounded if wishes.max_pixels is None else wishes.max_pixels
-    prompts = None if wishes.is_own else _prompts(wishes, field, as_first_released, knows_junk)
-    columns = Columns(tuple(wishes.ask or [field]), wishes.retries, "schema" in wishes.options)
-    shared = columns, prompts, wishes.alt_field, pipeline._recipe.limits
-    fn: CaptionFunction
-    if wishes.server is not None:
-        request = ChatRequest(wishes.model, **wishes.some(_OF_REQUESTS))
-        servers = ServerPool(
-            wishes.server,
-            **wishes.some(_OF_SERVERS),
-            concurrency=wishes.concurrency,
-            limits=pipeline._recipe.limits,
-        )
-        fn = ServedCaptions(servers, request, *shared)
-        settings = {**vars(request), "served": True}
+@dataclass(frozen=True, kw_only=True)
+class OwnOptions(CaptionOptions):
+    """For a user's own captioner."""
+
+    batch_size: int = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(CaptionOptions):
+    ask: Mapping[str, str] | None = None
+    prompt: str | None = None
+    plain_prompt: str | None = None
+    system: str | None = None
+    alt_tokens: int = ALT_TOKENS
+    keep_alt_text: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ask is not None:
+            if self.field is not None or self.prompt is not None:
+                raise ConfigError("ask names each caption and its prompt, so omit field and prompt")
+            if not isinstance(self.ask, Mapping) or not self.ask:
+                raise ConfigError("ask must be a dict of one or more names and prompts")
+        super().__post_init__()
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        return tuple(self.ask) if self.ask else super().captions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions(PromptOptions):
+    server: str | Sequence[str]
+    concurrency: int = 64
+    max_new_tokens: int = 512
+    temperature: float = 0.0
+    top_p: float = 1.0
+    request: Mapping[str, Any] | None = None
+    schema: Mapping[str, Any] | None = None
+    api_key_env: str | None = None
+    request_timeout: float = 600.0
+    server_wait: float = 120.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.model, str):
+            raise ConfigError("with a server, model is the name under which it serves the model")
+        generation_options(self.max_new_tokens, self.temperature, self.top_p)
+        for name in ("request_timeout", "server_wait"):
+            check_positive(name, getattr(self, name))
+        for name in ("request", "schema"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise ConfigError(f"{name} must be a JSON object, not {getattr(self, name)!r}")
+        if taken := [name for name in _SET_BY_THE_JOB if name in (self.request or ())]:
+            raise ConfigError(f"request cannot set {', '.join(taken)}, which the job sets itself")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalOptions(PromptOptions, OwnOptions):
+    """For a model of transformers."""
+
+    begin: str | None = None
+    max_new_tokens: int = 96
+    temperature: float = 0.0
+    top_p: float = 1.0
+    dtype: Any = "auto"
+    split_images: bool = False
+    device: str = "auto"
+    device_map: str | Mapping[str, Any] | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        check_choice("dtype", self.dtype, *DTYPES)
+        generation_options(self.max_new_tokens, self.temperature, self.top_p)
+        if self.device_map is not None and self.device != "auto":
+            raise ConfigError("give a device or a device_map, not both")
+
+
+NAMES = list(dict.fromkeys([*ServerOptions.names(), *LocalOptions.names()]))
+
+
+def caption_options(arguments: Mapping[str, Any]) -> CaptionOptions:
+    """Of the kind that `server` and `model` ask for. Those of another kind are refused."""
+    if unknown := [name for name in arguments if name not in NAMES]:
+        raise ConfigError(f"caption has no option {', '.join(unknown)}")
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if "server" not in given and "concurrency" in given:
+        raise ConfigError("concurrency belongs to a server; a local model has a batch_size")
+    if "server" in given and "batch_size" in given:
+        raise ConfigError("a server makes its own batches; set concurrency in place of batch_size")
+    kind: type[CaptionOptions]
+    if "server" in given:
+        kind, refusal = ServerOptions, "{} can be set only for a local model"
+    elif isinstance(given.get("model"), str | os.PathLike | None):
+        kind, refusal = LocalOptions, "{} can be set only for a server"
     else:
-        captioner = _network(wishes, stored, as_first_released) if prompts else wishes.model
-        fn = LocalCaptions(captioner := as_captioner(captioner), *shared)
-        settings = settings_of(captioner)
-    # Only what is set, so that the settings of the first release's folders stay as they were.
-    later = {"alt_field": wishes.alt_field, "max_pixels": max_pixels or None}
-    if prompts:
-        settings |= {"plain_prompt": prompts.plain_prompt}
-        settings |= {"ask": prompts.ask} if wishes.ask else {"prompt": prompts.ask[field]}
-        if knows_junk and _is_alt_ours(wishes):
-            later |= {"keep_alt_text": not prompts.drops_junk}
-        later |= {"system": prompts.system, "begin": prompts.begin or None}
-        later |= {"alt_tokens": None if prompts.alt_tokens == ALT_TOKENS else prompts.alt_tokens}
-    settings |= {name: value for name, value in later.items() if value is not None}
-    settings |= {"max_pixels": max_pixels} if is_bounded else {}
-    settings |= {} if wishes.ask else {"field": field}
-    return CaptionRecipe(
-        fn, max_pixels, settings | {"seed": wishes.seed} | description_of(pipeline)
-    )
-
-
-def _prompts(wishes: Wishes, field: str, as_first_released: bool, knows_junk: bool) -> Prompts:
-    options = wishes.some(_OF_PROMPTS | {"begin"})
-    drops_junk = not options.pop("keep_alt_text", False) and knows_junk and _is_alt_ours(wishes)
-    default = PROMPT
-    is_default = not (wishes.ask or as_first_released or {"prompt", "begin"} & options.keys())
-    if is_default and wishes.server is None and wishes.model in (None, DEFAULT_MODEL):
-        default, options["begin"] = PROMPT_TO_BEGIN, BEGIN
-    prompt = options.pop("prompt", default)
-    return Prompts(wishes.ask or {field: prompt}, **options, drops_junk=drops_junk)
-
-
-def _is_alt_ours(wishes: Wishes) -> bool:
-    """Whether only our own prompt takes the alt-text. A user's gets it unchanged."""
-    texts = wishes.some({"system", "begin", "plain_prompt"}).values()
-    return not (wishes.ask or "prompt" in wishes.options or any("{alt}" in str(t) for t in texts))
-
-
-def _network(wishes: Wishes, stored: dict[str, Any] | None, as_first_released: bool) -> Any:
-    model, options = os.fspath(wishes.model or DEFAULT_MODEL), wishes.some(_OF_NETWORKS)
-    if not as_first_released or "revision" in options:
-        options["revision"] = resolve_revision(model, options.get("revision"), stored)
-    alt_tokens = wishes.options.get("alt_tokens", ALT_TOKENS)
-    return HuggingFaceCaptioner(
-        model, **options, alt_tokens=alt_tokens, as_first_released=as_first_released
-    )
+        kind, refusal = OwnOptions, "with your own captioner, set {} on it"
+    if others := sorted(name for name in given if name not in kind.names()):
+        raise ConfigError(refusal.format(", ".join(others)))
+    return kind(**given)

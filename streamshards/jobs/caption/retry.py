@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from ..calls import ABSENT, COUNT
-from ..tally import FLAGS
+from ...sidecars.rows import FLAGS
+from ..engine.calls import ABSENT, COUNT
 from .checks import Cut, flags_of
 
 TRIES = "_tries"

@@ -1,8 +1,6 @@
-"""What an export makes of one sample: its members, its row of text and its name."""
+"""What an export makes of one sample: its members, its picture and its row of text."""
 
-import hashlib
 import json
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from ...core.limits import Limits
 from ...core.masking import mask
 from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, NUMBER_FIELDS, image_fields, kind_of
 from ...io.text import parse_json
+from ...sidecars.rows import FLAGS
 from ...transforms.containers import is_array
 from ...transforms.encoding import encoded
 from ...transforms.image.finding import image_field
@@ -21,15 +20,14 @@ from ...transforms.image.formats import format_of
 from ...transforms.records import Values
 from ...transforms.text.alt_text import AltText, as_text
 
-_LONGEST_NAME = 200  # bytes, which leaves room for an extension
-_UNSAFE_IN_A_NAME = r'^[.\-_@$ ]|[\0-\x1f\x7f/\\:*?"<>|\ud800-\udfff]'
 _EXTENSIONS = {"JPEG": "jpg", "JPEG XL": "jxl"}
 
 
 class Contents(NamedTuple):
-    """`text` names the field that is the sample's caption."""
+    """`text` names the field that is the sample's caption, and `fields` a table's columns."""
 
     text: str | None
+    fields: tuple[str, ...]
     limits: Limits
 
     def caption(self, sample: Mapping[str, Any]) -> str:
@@ -67,6 +65,13 @@ class Contents(NamedTuple):
         return kind_of(name), encoded(name, value)
 
     def row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        row = self._whole_row(sample)
+        if lacking := [x for x in self.fields if x not in row and not x.endswith(FLAGS)]:
+            raise BadData(f"the sample has no field {lacking[0]!r}, only {list(row)}")
+        names = "__key__", *(["text"] if self.text else []), *self.fields
+        return {name: row.get(name) for name in names} if self.fields else row
+
+    def _whole_row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """The keys of its JSON, and each field that is no picture or array."""
         row = {"__key__": sample["__key__"], "__url__": mask(sample["__url__"])}
         record = sample.get("json")
@@ -89,19 +94,6 @@ def as_json(value: Any) -> str:
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
     return json.dumps(value, ensure_ascii=False, default=plain)
-
-
-def safe_name(key: str, keeps_dots: bool = True) -> str:
-    """One name that leads nowhere else, with each doubtful character spelled as in a URL."""
-
-    def spelled(match: re.Match[str]) -> str:
-        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
-
-    name = re.sub(_UNSAFE_IN_A_NAME + ("" if keeps_dots else r"|\."), spelled, key) or "%"
-    if len(data := name.encode()) > _LONGEST_NAME:
-        start = data[: _LONGEST_NAME - 17].decode(errors="ignore")
-        return f"{start}~{hashlib.sha256(data).hexdigest()[:16]}"
-    return name
 
 
 def _extension(field: str, value: Any) -> str | None:

@@ -13,7 +13,7 @@ from ...io.text import mend_surrogates
 from .contents import as_json
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-_INTEGERS = range(-(1 << 63), 1 << 63)
+_INTEGERS = {"negative": range(-(1 << 63), 0), "small": range(1 << 63), "large": range(1 << 64)}
 
 
 def write_lines(parts: Sequence[Location], file: BinaryIO) -> None:
@@ -30,9 +30,10 @@ def write_csv(parts: Sequence[Location], file: BinaryIO) -> None:
         table.writerows([_cell(row.get(name)) for name in names] for row in rows)
 
 
-def write_parquet(parts: Sequence[Location], file: BinaryIO) -> None:
+def write_parquet(parts: Sequence[Location], file: BinaryIO, is_older: bool) -> None:
+    """0.2.0 wrote 64-bit hashes as text, and a table that it began keeps its types."""
     arrow, parquet = (import_extra(name, "parquet") for name in ("pyarrow", "pyarrow.parquet"))
-    columns = {name: _column(kinds, arrow) for name, kinds in _kinds(parts).items()}
+    columns = {name: _column(kinds, arrow, is_older) for name, kinds in _kinds(parts).items()}
     schema = arrow.schema([(name, kind) for name, (kind, _) in columns.items()])
     with parquet.ParquetWriter(file, schema) as table:
         for rows in filter(None, map(_rows_in, parts)):
@@ -60,18 +61,22 @@ def _kinds(parts: Sequence[Location]) -> dict[str, set[Any]]:
 def _kind(value: Any) -> Iterator[Any]:
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         yield list[str]
+    elif type(value) is int:
+        yield next((name for name, span in _INTEGERS.items() if value in span), object)
     elif value is not None:
-        yield object if isinstance(value, int) and value not in _INTEGERS else type(value)
+        yield type(value)
 
 
-def _column(kinds: set[Any], arrow: Any) -> tuple[Any, Callable[[Any], Any]]:
+def _column(kinds: set[Any], arrow: Any, is_older: bool) -> tuple[Any, Callable[[Any], Any]]:
     """One that is nested, or of several types, holds JSON text."""
     if kinds == {list[str]}:
         return arrow.list_(arrow.string()), lambda texts: list(map(mend_surrogates, texts))
-    if kinds in ({bool}, {int}):
-        return (arrow.bool_(), bool) if bool in kinds else (arrow.int64(), int)
-    if kinds and kinds <= {int, float}:
-        return arrow.float64(), float
+    if kinds == {bool}:
+        return arrow.bool_(), bool
+    if kinds and kinds <= {"negative", "small", float}:
+        return (arrow.float64(), float) if float in kinds else (arrow.int64(), int)
+    if kinds and kinds <= {"small", "large"} and not is_older:
+        return arrow.uint64(), int
     return arrow.string(), lambda value: mend_surrogates(
         value if kinds == {str} else as_json(value)
     )

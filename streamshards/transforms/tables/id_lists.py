@@ -65,6 +65,9 @@ class IdTable:
         self.example = shortened(example, _LONGEST_EXAMPLE) if isinstance(example, str) else example
         self._has_parts = self._holds(_PART)
 
+    def digest(self) -> str:
+        return self._pairs.digest()
+
     def __contains__(self, text: str) -> bool:
         if not self._holds_uids:
             # The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros.

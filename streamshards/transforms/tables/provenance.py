@@ -10,7 +10,8 @@ from ...core.masking import printable
 from ...core.urls import local_path
 from ...io.content_digests import digest
 from ...io.output.locations import LocalLocation, Location, StoreError
-from ...sidecars.record import RECORDS, ShardRecord, record_path
+from ...sidecars.names import RECORDS, record_path
+from ...sidecars.record import ShardRecord
 
 log = logging.getLogger("streamshards")
 _READ_AHEAD, _READ_AHEAD_REMOTE = 1000, 8  # records; the rest are met with their shards
@@ -34,7 +35,7 @@ class Provenance:
         """Why the file does not belong to this shard."""
         record, shard = self._record(path), local_path(url)
         self._note_settings(record)
-        if record and shard and record.contradicts(shard, self._limits):
+        if record and shard and record.fingerprint.contradicts(record.shard, shard, self._limits):
             return (
                 f"{path} was made from {record.shard}, and this shard has other content. Caption "
                 "it again, or to join it anyway copy the files without the job's records"

@@ -11,9 +11,10 @@ from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.urls import is_shard_name, local_path, name_parts
 from ...io.content_digests import digest, file_stamp
+from ...io.output.file_names import shard_path
 from ...io.output.locations import FileState, LocalLocation, Location
-from ...sidecars.record import PARTS
 from ...sidecars.rows import EVERYTHING, SIDE_FORMATS, Selection, load_rows
+from ...sources.job_shards import PIECES
 from .open_files import OpenFiles
 from .provenance import Provenance
 
@@ -52,7 +53,7 @@ class SideFiles:
     def paths(self, url: str) -> tuple[Location, ...]:
         """Empty if the folder has nothing for the shard."""
         found = self._find(url)
-        if found and found.name.endswith(PARTS):
+        if found and found.name.endswith(PIECES):
             return tuple(each for each in found.visible_files() if _format_of(each) in SIDE_FORMATS)
         return (found,) if found else ()
 
@@ -63,7 +64,7 @@ class SideFiles:
     def warn_if_newer(self, url: str, key: str) -> None:
         """A manifest's rows and loose images may change under their keys, which shards do not."""
         found = self._found.get(url)
-        if not isinstance(found, LocalLocation) or not found.name.endswith(PARTS):
+        if not isinstance(found, LocalLocation) or not found.name.endswith(PIECES):
             return
         if url not in self._made:
             stamps = filter(None, (file_stamp(str(path)) for path in self.paths(url)))
@@ -102,14 +103,15 @@ class SideFiles:
     def _stems(self, url: str) -> list[str]:
         parts = _parts(url)
         spare = len(parts) - 1 if self._shared_folders is None else self._shared_folders
-        return ["/".join(parts[start:]) for start in range(spare + 1)]
+        stems = ["/".join(parts[start:]) for start in range(spare + 1)]
+        return list(dict.fromkeys(name for stem in stems for name in (stem, shard_path(stem))))
 
     def _find(self, url: str) -> Location | None:
         """The longest end of the shard's path that the folder mirrors."""
         if url not in self._found:
             stems = self._stems(url)
             files = (self._folder / f"{stem}.{format}" for format in SIDE_FORMATS for stem in stems)
-            folders = (self._folder / f"{stem}{PARTS}" for stem in stems if not is_shard_name(url))
+            folders = (self._folder / f"{stem}{PIECES}" for stem in stems if not is_shard_name(url))
             found = next((file for file in files if file.is_file()), None) or next(
                 (folder for folder in folders if folder.is_dir()), None
             )

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ....core.errors import SampleError, StreamShardsError, describe
 from ....core.seeds import stable_hash
-from ...calls import is_out_of_memory, seeded
+from ...engine.calls import is_out_of_memory, seeded
 from ..function import CaptionFunction
 from .captioner import Captioner
 

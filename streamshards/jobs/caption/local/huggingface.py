@@ -2,23 +2,21 @@
 
 import copy
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
-from ....core.errors import ConfigError, check_choice, describe
+from ....core.errors import ConfigError, describe
 from ....distributed.devices import pick_device
 from ..escaping import ForTokenizer
-from ..prompts import ALT_TOKENS, Question
+from ..options import LocalOptions
+from ..prompts import Question
 from ..reasoning import without_reasoning
 from ..retry import RETRY_TEMPERATURE
 from .captioner import generation_options, marked
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 _RECORDED = ("model", "max_new_tokens", "temperature", "top_p", "dtype", "split_images")
 
@@ -28,50 +26,39 @@ class _Call(NamedTuple):
     beginnings: list[str]
 
 
-@dataclass
 class HuggingFaceCaptioner:
-    """Its texts are `Question`s. The first release left beams and most tiling to the model."""
+    """Its texts are `Question`s, and its `options` are `LocalOptions`.
 
-    model: str = DEFAULT_MODEL
-    max_new_tokens: int = 96
-    temperature: float = 0.0
-    top_p: float = 1.0
-    dtype: str = "auto"
-    split_images: bool = False
-    device: str = "auto"
-    device_map: str | Mapping[str, Any] | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    alt_tokens: int = ALT_TOKENS
-    as_first_released: bool = False
+    The first release left beams and most tiling to the model.
+    """
 
-    def __post_init__(self) -> None:
-        self.dtype = str(self.dtype).removeprefix("torch.")
-        check_choice("dtype", self.dtype, *DTYPES)
-        if self.device_map is not None and self.device != "auto":
-            raise ConfigError("give a device or a device_map, not both")
-        self.settings = {name: getattr(self, name) for name in _RECORDED}
-        self.settings |= {"revision": self.revision} if self.revision else {}
-        most, hotter = self.max_new_tokens, max(self.temperature, RETRY_TEMPERATURE)
-        beams = {} if self.as_first_released else {"num_beams": 1}
-        self._options = generation_options(most, self.temperature, self.top_p) | beams
-        self._retry_options = generation_options(most, hotter, self.top_p) | {"num_beams": 1}
+    def __init__(
+        self, model: str = DEFAULT_MODEL, as_first_released: bool = False, **options: Any
+    ) -> None:
+        self.options = given = LocalOptions(model=model, **options)
+        self.model, self.device, self._as_first_released = model, given.device, as_first_released
+        self.settings = {name: getattr(given, name) for name in _RECORDED}
+        self.settings |= {"revision": given.revision} if given.revision else {}
+        most, hotter = given.max_new_tokens, max(given.temperature, RETRY_TEMPERATURE)
+        beams = {} if as_first_released else {"num_beams": 1}
+        self._first_try = generation_options(most, given.temperature, given.top_p) | beams
+        self._later_tries = generation_options(most, hotter, given.top_p) | {"num_beams": 1}
 
     def load(self) -> None:
         from transformers import AutoModelForImageTextToText, AutoProcessor  # slow to import
 
         device = pick_device(self.device, claim=True)
-        dtype = self.dtype
+        dtype = self.options.dtype
         if dtype == "auto":
             dtype = "float32"
             if device.type == "cuda":
                 dtype = "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16"
-        where: dict[str, Any] = {"revision": self.revision}
-        where["trust_remote_code"] = bool(self.trust_remote_code)
+        where: dict[str, Any] = {"revision": self.options.revision}
+        where["trust_remote_code"] = bool(self.options.trust_remote_code)
         try:
             processor = AutoProcessor.from_pretrained(self.model, **where)
             network: Any = AutoModelForImageTextToText.from_pretrained(
-                self.model, dtype=dtype, device_map=self.device_map, **where
+                self.model, dtype=dtype, device_map=self.options.device_map, **where
             )
             tokenizer = processor.tokenizer
         except Exception as error:
@@ -84,20 +71,20 @@ class HuggingFaceCaptioner:
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         # Some processors read their image processor's setting, and others override it in each call.
-        switches = _TILING[:1] if self.as_first_released else _TILING
+        switches = _TILING[:1] if self._as_first_released else _TILING
         found = (name for name in switches if hasattr(processor.image_processor, name))
-        self._tiling = dict.fromkeys(found, self.split_images)
+        self._tiling = dict.fromkeys(found, self.options.split_images)
         for name in self._tiling:
-            setattr(processor.image_processor, name, self.split_images)
+            setattr(processor.image_processor, name, self.options.split_images)
         self.processor = processor
-        self.network = (network if self.device_map else network.to(device)).eval()
+        self.network = (network if self.options.device_map else network.to(device)).eval()
         self._local = threading.local()
 
     def prepare(self, images: list[Image.Image], texts: list[Any]) -> list[_Call]:
         # A tokenizer changes its own padding settings on each call, so threads cannot share one.
         if not hasattr(self._local, "processor"):
             self._local.processor = copy.deepcopy(self.processor)
-            self._local.as_text = ForTokenizer(self._local.processor, self.alt_tokens)
+            self._local.as_text = ForTokenizer(self._local.processor, self.options.alt_tokens)
         processor = self._local.processor
         prompts, systems, beginnings = map(list, zip(*map(self._filled, texts)))
         if not processor.chat_template:
@@ -138,10 +125,10 @@ class HuggingFaceCaptioner:
         ]
 
     def generate(self, inputs: list[_Call]) -> list[str]:
-        return [text for call in inputs for text in self._generate(call, self._options)]
+        return [text for call in inputs for text in self._generate(call, self._first_try)]
 
     def draw_again(self, inputs: list[_Call]) -> list[str]:
-        return [text for call in inputs for text in self._generate(call, self._retry_options)]
+        return [text for call in inputs for text in self._generate(call, self._later_tries)]
 
     def _generate(self, call: _Call, options: dict[str, Any]) -> list[str]:
         tokenizer, network = self.processor.tokenizer, self.network
@@ -160,7 +147,7 @@ class HuggingFaceCaptioner:
         captions = list(map(_with_beginning, call.beginnings, map(without_reasoning, rests)))
         ends = network.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        return marked(captions, output, self.max_new_tokens, ends)
+        return marked(captions, output, self.options.max_new_tokens, ends)
 
 
 def _chat(prompt: str, system: str) -> list[dict[str, Any]]:

@@ -4,9 +4,7 @@ import base64
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -18,14 +16,13 @@ from ...bounded_image import encoded
 from ..checks import Cut, Refusal
 from ..escaping import for_any_model
 from ..function import CaptionFunction
-from ..local.captioner import generation_options
+from ..options import ServerOptions
 from ..prompts import Question
 from ..reasoning import without_reasoning
 from ..retry import RETRY_TEMPERATURE, Unparsed
 from .client import Reply
 from .pool import Refused, ServerPool
 
-_SET_BY_THE_JOB = ("model", "messages", "stream", "n")
 # vLLM and SGLang fill in what a request leaves out from the model's config, where a `top_k` of 1
 # would make any temperature greedy. Other servers refuse these fields.
 _UNRESTRICTED = {"top_k": -1, "top_p": 1.0}
@@ -34,27 +31,13 @@ _DATA_URL = "data:image/jpeg;base64,"
 _BEFORE_THE_IMAGE = f'{{"url": "{_DATA_URL}'.encode()
 
 
-@dataclass
-class ChatRequest:
+class ChatRequest(NamedTuple):
     """All of a request's body that is the same for each image."""
 
-    model: str
-    max_new_tokens: int = 512
-    temperature: float = 0.0
-    top_p: float = 1.0
-    request: Mapping[str, Any] | None = None
-    schema: Mapping[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        generation_options(self.max_new_tokens, self.temperature, self.top_p)
-        for name in ("request", "schema"):
-            if not isinstance(getattr(self, name), Mapping | None):
-                raise ConfigError(f"{name} must be a JSON object, not {getattr(self, name)!r}")
-        if taken := [name for name in _SET_BY_THE_JOB if name in (self.request or ())]:
-            raise ConfigError(f"request cannot set {', '.join(taken)}, which the job sets itself")
+    options: ServerOptions
 
     def body(self, messages: list[Any], seed: int, again: bool) -> dict[str, Any]:
-        fields = {"model": self.model, "messages": messages} | self._fields(again)
+        fields = {"model": self.options.model, "messages": messages} | self._chosen(again)
         if fields["temperature"] != 0 and (
             "seed" not in fields or (again and fields["seed"] is not None)
         ):
@@ -63,18 +46,18 @@ class ChatRequest:
 
     def extras(self, again: bool) -> bytes:
         """What makes a temperature count, as JSON."""
-        fields = self._fields(again)
+        fields = self._chosen(again)
         extras = {name: value for name, value in _UNRESTRICTED.items() if name not in fields}
         return json.dumps(extras).encode() if extras and fields["temperature"] else b""
 
-    def _fields(self, again: bool) -> dict[str, Any]:
-        fields: dict[str, Any] = {"max_tokens": self.max_new_tokens}
-        fields["temperature"] = self.temperature
-        fields |= {"top_p": self.top_p} if self.top_p < 1 else {}
-        if self.schema is not None:
-            schema = {"name": "caption", "schema": self.schema}
+    def _chosen(self, again: bool) -> dict[str, Any]:
+        fields: dict[str, Any] = {"max_tokens": self.options.max_new_tokens}
+        fields["temperature"] = self.options.temperature
+        fields |= {"top_p": self.options.top_p} if self.options.top_p < 1 else {}
+        if self.options.schema is not None:
+            schema = {"name": "caption", "schema": self.options.schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-        fields |= self.request or {}
+        fields |= self.options.request or {}
         if again and fields["temperature"] is not None:
             fields["temperature"] = max(fields["temperature"], RETRY_TEMPERATURE)
             fields |= {"top_k": _UNRESTRICTED["top_k"]} if fields.get("top_k") == 1 else {}
@@ -82,12 +65,15 @@ class ChatRequest:
 
 
 class ServedCaptions(CaptionFunction):
-    uses_gpu = False
-
-    def __init__(self, servers: ServerPool, request: ChatRequest, *arguments: Any) -> None:
+    def __init__(self, options: ServerOptions, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._servers, self._request = servers, request
-        self.load, self.close = servers.open, servers.close
+        self._servers, self._request = ServerPool(options, self._limits), ChatRequest(options)
+
+    def load(self) -> None:
+        self._servers.open()
+
+    def close(self) -> None:
+        self._servers.close()
 
     def check(self) -> None:
         """Asks about a plain picture, so that a wrong model or key shows before outputs go."""
@@ -142,7 +128,7 @@ class ServedCaptions(CaptionFunction):
         return [{"role": "system", "content": system}, user] if system else [user]
 
     def _caption(self, reply: Reply) -> Any:
-        if self._request.schema is not None:
+        if self._request.options.schema is not None:
             return self._parsed(reply)
         text = without_reasoning(reply.text)
         return Refusal(text) if reply.is_refusal else Cut(text) if reply.is_cut else text

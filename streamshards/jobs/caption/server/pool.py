@@ -4,15 +4,16 @@ import logging
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from ....core.concurrency import Cancelled, CancelScope
-from ....core.errors import ConfigError, StreamShardsError, check_positive
-from ....core.limits import DEFAULT_LIMITS, Limits
+from ....core.errors import ConfigError, StreamShardsError
+from ....core.limits import Limits
 from ....core.masking import mask
+from ..options import ServerOptions
 from .client import ChatClient, Reply, RequestFault
 from .connections import make_room_for
 
@@ -47,29 +48,20 @@ class _Server:
 class ServerPool:
     """The job stops once no server has given a reply for `server_wait` seconds of failures."""
 
-    def __init__(
-        self,
-        server: str | Sequence[str],
-        api_key_env: str | None = None,
-        request_timeout: float = 600.0,
-        server_wait: float = 120.0,
-        *,
-        concurrency: int = 1,
-        limits: Limits = DEFAULT_LIMITS,
-    ) -> None:
-        urls = [server] if isinstance(server, str) else list(server)
+    def __init__(self, options: ServerOptions, limits: Limits) -> None:
+        urls = [options.server] if isinstance(options.server, str) else list(options.server)
         if not urls:
             raise ConfigError("server must name one or more URLs")
         self._servers = [_Server(url) for url in dict.fromkeys(map(_base_url, urls))]
-        self._key_variable, self._concurrency, self._limits = api_key_env, concurrency, limits
-        self._timeout = check_positive("request_timeout", request_timeout)
-        self._patience = check_positive("server_wait", server_wait)
+        self._options, self._limits, self._patience = options, limits, options.server_wait
         self._client: ChatClient | None = None
         self._failing_since: float | None = None
 
     def open(self) -> None:
-        make_room_for(self._concurrency + len(urls := [each.url for each in self._servers]))
-        self._client = ChatClient(urls, self._key_variable, self._timeout, self._limits)
+        make_room_for(self._options.concurrency + len(urls := [each.url for each in self._servers]))
+        self._client = ChatClient(
+            urls, self._options.api_key_env, self._options.request_timeout, self._limits
+        )
         self._lock, self._scope, self._jitter = threading.Lock(), CancelScope(), random.Random()
 
     def close(self) -> None:

@@ -1,13 +1,20 @@
 """The finished batches of an unfinished shard, one JSON line each."""
 
+import base64
 import contextlib
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..sidecars.rows import Rows
+from ...sidecars import legacy
+from ...sidecars.fingerprint import Fingerprint
+from ...sidecars.rows import Rows
+from ...sources.job_shards import JobShard
+from .description import Description
 from .journal_files import JournalFile
+
+_BYTES = "\0bytes"  # the only key of an object that stands for bytes
 
 
 class Results(NamedTuple):
@@ -18,23 +25,24 @@ class Results(NamedTuple):
 
 
 class Journal:
-    """The first line says whose work it is. A journal of other work counts as empty.
+    """The first line says whose work it is. A journal of other work counts as empty."""
 
-    `owners` are the first lines that it accepts, and it writes the first of them. `field` is the
-    column of a journal that holds bare captions.
-    """
-
-    def __init__(self, file: JournalFile, owners: list[dict[str, Any]], field: str) -> None:
+    def __init__(
+        self, file: JournalFile, job: Description, shard: JobShard, now: Fingerprint
+    ) -> None:
         self.rows: Rows = {}
         self.skipped: dict[str, tuple[str, str]] = {}
         self._digests: dict[str, str] = {}
-        self._file, self._field = file, field
+        self._file, self._field = file, job.settings.get("field", "")
         self._held_back: list[bytes] = []
         self._is_open = False
         self._adding, self._flushing = threading.Lock(), threading.Lock()
         head, *lines = file.read().splitlines(keepends=True) or [b""]
         self.was_there = bool(head) or file.exists()
-        heads = list(map(_line, owners))
+        owner = {"settings": job.digest, "source": now.source or "", "whole": now.whole}
+        owner |= {"require": (now.reading or {}).get("require")}
+        owner |= {"joined": now.joined} if now.joined else {}
+        heads = list(map(_line, [owner, *legacy.journal_heads(job.digest, shard, now)]))
         sound = [head if head in heads else heads[0]]
         for line in lines if head in heads else ():
             # Two processes may each have begun it in a store.
@@ -69,10 +77,22 @@ class Journal:
             self._note(results, digests)
             self._held_back.append(line)
             if durable and self._is_open:
-                if self._sound is not None:
-                    self._file.begin(self._sound)
-                lines, self._sound, self._held_back = b"".join(self._held_back), None, []
-                self._file.append(lines)
+                lines, self._held_back = b"".join(self._held_back), []
+                self._write(lines)
+
+    def announce(self, paths: Sequence[str]) -> None:
+        """Names files before they are written, so that a rerun knows them for the job's own."""
+        with self._adding:
+            if self._is_open:
+                self._write(_line({"files": paths, "rows": {}}))
+
+    def announced(self) -> list[str]:
+        """Whose work it may be, and as it is now."""
+        paths: list[str] = []
+        for line in self._file.read().splitlines():
+            with contextlib.suppress(ValueError):
+                paths += json.loads(line)["files"] if line.startswith(b'{"files": ') else []
+        return paths
 
     def flush(self) -> None:
         with self._flushing:
@@ -83,15 +103,18 @@ class Journal:
         with self._flushing:
             self._file.remove()
 
+    def _write(self, lines: bytes) -> None:
+        if self._sound is not None:
+            self._file.begin(self._sound)
+        self._sound = None
+        self._file.append(lines)
+
     def _take(self, line: bytes) -> bool:
         try:
-            batch = json.loads(line)
-            if "rows" in batch:
-                rows = {key: dict(row) for key, row in batch["rows"].items()}
-                skipped = {key: (at, why) for key, (at, why) in batch.get("skipped", {}).items()}
-            else:
-                rows = {key: {self._field: text} for key, text in batch["captions"].items()}
-                skipped = {key: ("prepare", why) for key, why in batch["refused"].items()}
+            batch = json.loads(line, object_hook=_with_bytes)
+            batch = legacy.upgraded_journal_line(batch, self._field)
+            rows = {key: dict(row) for key, row in batch["rows"].items()}
+            skipped = {key: (at, why) for key, (at, why) in batch.get("skipped", {}).items()}
             self._note(Results(rows, skipped), dict(batch.get("digests", {})))
         except (ValueError, KeyError, TypeError, AttributeError):
             return False
@@ -115,4 +138,9 @@ def journal_source(file: JournalFile) -> str | None:
 
 
 def _line(value: Any) -> bytes:
-    return json.dumps(value).encode() + b"\n"
+    text = json.dumps(value, default=lambda data: {_BYTES: base64.b64encode(data).decode()})
+    return text.encode() + b"\n"
+
+
+def _with_bytes(content: dict[str, Any]) -> Any:
+    return base64.b64decode(content[_BYTES]) if _BYTES in content else content

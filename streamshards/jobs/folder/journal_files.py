@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from ..io.output.locations import LocalLocation, Location
+from ...io.output.locations import LocalLocation, Location
 
 _THREADS = 16
 

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.errors import StreamShardsError
-from ..core.masking import printable
+from ...core.errors import StreamShardsError
+from ...core.masking import printable
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Plans a job and runs it, whatever its function and its sink."""

@@ -1,0 +1,294 @@
+"""Where a job's results go. A new kind of job is a `Sink` and a `StoredShard`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from ...core.concurrency import Cancelled
+from ...core.errors import BadData, Skip
+from ...core.masking import mask
+from ...io.content_digests import digest, file_stamp
+from ...runtime.epoch_run import Shard
+from ...sidecars.fingerprint import sample_digest, samples_digest
+from ...sidecars.record import ShardRecord
+from ...sources.job_shards import JobShard
+from ...sources.parts.seeking import Entry
+from ..folder.description import Layout
+from ..folder.folder import Folder
+from ..folder.journal import Journal, Results
+from ..folder.shard_files import ShardFiles
+from ..folder.state import shard_state
+from ..job_input import JobInput
+from .calls import JobFunction
+from .options import RunOptions
+
+# The finished shards of a job that is whole, by name and in natural order.
+Finished: TypeAlias = Mapping[str, ShardRecord]
+
+
+class Plan(NamedTuple):
+    """What all shards of a run share."""
+
+    sink: "Sink"
+    folder: Folder
+    input: JobInput
+    options: RunOptions
+
+
+class Outcome(NamedTuple):
+    shard: JobShard
+    rows: int = 0
+    skipped: int = 0
+    failure: str | None = None
+    done_elsewhere: bool = False
+    counts: Counter[str] | None = None
+
+
+class Sink(ABC):
+    """One kind of output. Ray sends a copy to each actor."""
+
+    layout: Layout
+    function = JobFunction()
+    # Making a shard again costs no more than reading it. So it follows a changed input where
+    # others refuse, and `overwrite` makes every shard anew.
+    is_cheap: ClassVar[bool] = False
+
+    @abstractmethod
+    def writer(self, plan: Plan, shard: JobShard, update: bool) -> "StoredShard":
+        """With `update`, the shard has an output, of which most still holds."""
+
+    def check(self, plan: Plan, shards: Sequence[JobShard]) -> None:  # noqa: B027
+        """May refuse the folder or the shards, before any work."""
+
+    def wants_update(self, files: ShardFiles) -> bool:
+        return False
+
+    def check_whole(self, finished: Callable[[], Finished | None]) -> None:  # noqa: B027
+        """May refuse the result. `finished` gives None while any shard is left."""
+
+    def merge(self, folder: Folder, finished: Finished, file: Any) -> None:
+        """Writes `layout.merged`."""
+        raise NotImplementedError(f"{type(self).__name__} names a merged file, and has no merge")
+
+
+class ShardWriter(ABC):
+    """One shard on its way through a job. It is made before the shard is read."""
+
+    def __init__(self, shard: JobShard) -> None:
+        self.shard, self.reading = shard, Shard(shard.url)
+
+    def wants(self, entry: Entry) -> bool:
+        """Is asked for each sound sample, in their order, before any stage has seen it."""
+        return True
+
+    def begin(self) -> Outcome | None:
+        """An outcome settles the shard at once."""
+        return None
+
+    @abstractmethod
+    def add(self, batch: Any) -> None:
+        """Runs in as many threads at once as the run's `concurrency`."""
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether it is to be finished only once this turns false, or all shards are read."""
+        return False
+
+    @abstractmethod
+    def finish(self) -> Outcome:
+        """Here and in `begin` and `add`, BadData fails the shard."""
+
+    def fail(self, reason: str) -> Outcome:
+        return Outcome(self.shard, failure=reason)
+
+    def flush(self) -> None:  # noqa: B027
+        """Is called every second."""
+
+    def close(self) -> None:  # noqa: B027
+        """Is called however it ends."""
+
+
+class OutputFile(io.RawIOBase):
+    """A file that appears whole, just after its record, or not at all."""
+
+    def __init__(self, folder: Folder, files: ShardFiles, before: Callable[[], None]) -> None:
+        self._folder, self._files, self._before = folder, files, before
+        self._writing = files.output.writer()
+        self._file: Any = None
+        self._digest, self._size = hashlib.sha256(), 0
+
+    @property
+    def is_begun(self) -> bool:
+        return self._file is not None
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: Any) -> int:
+        with self._folder.writing(one_shard=True):
+            if self._file is None:
+                self._before()
+                self._file = self._writing.__enter__()
+            self._size += (count := int(self._file.write(data)))
+        self._digest.update(data)
+        return count
+
+    def publish(self, record: ShardRecord) -> None:
+        self.write(b"")
+        files, format = self._files, self._files.path.rpartition(".")[2]
+        record = dataclasses.replace(
+            record,
+            output=self._digest.hexdigest()[:16],
+            format=None if format == "json" else format,
+            path=None if files.path == f"{files.name}.{format}" else files.path,
+        )
+        self._folder.check_claim()
+        with self._folder.writing(one_shard=True):
+            files.write_record(record)
+            self._file = None
+            self._writing.__exit__(None, None, None)
+            if stamp := files.stamp(record):
+                files.write_record(dataclasses.replace(record, stamp=stamp))
+
+    def discard(self) -> None:
+        if self._file is not None:
+            self._file = None
+            with contextlib.suppress(OSError):  # closing writes once more to a full disk
+                self._writing.__exit__(Cancelled, Cancelled(), None)
+
+
+class StoredShard(ShardWriter):
+    """Locks the shard, knows it again, and records its output.
+
+    A subclass writes to `output` and counts `rows`, in `add` and in `complete`.
+    """
+
+    def __init__(self, plan: Plan, shard: JobShard, update: bool) -> None:
+        super().__init__(shard)
+        self.plan, self.files = plan, plan.folder.files(shard.name)
+        self._stamp = file_stamp(shard.file) if shard.file else None
+        self._fingerprint = plan.input.fingerprint(shard)
+        self.journal = Journal(self.files.journal, plan.folder.job, shard, self._fingerprint)
+        self.earlier = self.files.record() if update and self.files.has_output else None
+        self.output = OutputFile(
+            plan.folder, self.files, lambda: self.journal.announce([self.files.path])
+        )
+        # The keys in their order. Only a tar file is known ahead, so all else has their digests.
+        self.met: dict[str, str | None] = {}
+        self.rows, self.counts = 0, Counter[str]()
+        self.flags: dict[str, dict[str, int]] = {}
+        self._loose: dict[str, str | None] = {}
+        self._lock = contextlib.ExitStack()
+
+    def wants(self, entry: Entry) -> bool:
+        if entry.key not in self.met:
+            self.met[entry.key] = None if self._stamp else sample_digest(entry.sample or {})
+        return True
+
+    def begin(self) -> Outcome | None:
+        with self.plan.folder.writing(one_shard=True):
+            self._lock.enter_context(self.journal.held())
+            if self._is_made_meanwhile():
+                return self._made_meanwhile()
+            if self.journal.was_there:
+                self.files.remove_unfinished(self.journal.announced())
+        return None
+
+    def complete(self) -> None:
+        """Is called once all batches of a sound shard are added."""
+
+    def skip(self, key: str, stage: str, reason: str) -> None:
+        self.reading.skipped.append(Skip("", key, stage, reason))
+
+    def write_loose(self, contents: Mapping[str, bytes]) -> None:
+        """Further files of the shard, by their paths in the folder."""
+        folder = self.plan.folder
+        with folder.writing(one_shard=True):
+            for (path, data), is_there in zip(contents.items(), folder.path.states([*contents])):
+                self._loose[path] = digest(data)
+                if is_there:
+                    self.files.replace(path, self._loose[path])
+            self.journal.announce(list(contents))
+            self.journal.flush()
+            for path, data in contents.items():
+                (folder.path / path).write(data)
+
+    def finish(self) -> Outcome:
+        if self._is_made_meanwhile():  # a store has no locks
+            self.journal.remove()
+            return self._made_meanwhile()
+        shard, job_input, fingerprint = self.shard, self.plan.input, self._fingerprint
+        if not self.reading.complete:
+            raise BadData(next(skip.reason for skip in self.reading.skipped if skip.key is None))
+        is_touched = shard.file and file_stamp(shard.file) not in (None, self._stamp)
+        if is_touched and job_input.fingerprint(shard).whole != fingerprint.whole:
+            raise BadData("the shard changed while it was being read")
+        self.complete()
+        if not self._stamp:
+            digests = {key: digest for key, digest in self.met.items() if digest}
+            fingerprint = dataclasses.replace(
+                fingerprint,
+                samples=samples_digest(digests),
+                digests=digests if job_input.source.grows else None,
+            )
+        skips = self.reading.skipped
+        record = ShardRecord(
+            self.plan.folder.job.digest,
+            mask(shard.url),
+            self.rows,
+            [{"key": str(x.key), "stage": x.stage, "reason": x.reason} for x in skips],
+            fingerprint,
+            loose=self._loose or None,
+            flags=self.flags or None,
+        )
+        with self.plan.folder.writing(one_shard=True):
+            if self.earlier:
+                # The journal takes every row over before the old output goes.
+                self.journal.add(Results({}, {}), {}, durable=True)
+                self.journal.flush()
+                self.files.set_aside()
+            self.output.publish(record)
+            self.files.forget_failure()
+            self.journal.remove()
+        return Outcome(shard, self.rows, len(skips), counts=self.counts)
+
+    def fail(self, reason: str) -> Outcome:
+        self.output.discard()
+        with self.plan.folder.writing():
+            self.files.remove_unfinished(self._loose)
+            self.files.fail(self.shard, reason, bool(self.met) or len(self.reading.skipped) > 1)
+        return super().fail(reason)
+
+    def flush(self) -> None:
+        with self.plan.folder.writing():
+            self.journal.flush()
+
+    def close(self) -> None:
+        self.output.discard()
+        with self.plan.folder.writing():
+            self._lock.close()
+
+    def _is_made_meanwhile(self) -> bool:
+        if not self.files.has_output:
+            return False
+        record = self.files.sound_record()
+        return record != self.earlier if record else not self.output.is_begun
+
+    def _made_meanwhile(self) -> Outcome:
+        shard, plan = self.shard, self.plan
+        if shard.reads_once:
+            return Outcome(shard, failure="another job has just made an output of its name")
+        state = shard_state(
+            self.files, plan.folder.job.digest, lambda x: plan.input.compare(shard, x, False)
+        )
+        if state.kind == "done":
+            return Outcome(shard, done_elsewhere=True)
+        return Outcome(shard, failure=f"another job got there first: {state.fault or shard.name}")
