@@ -31,7 +31,7 @@ def described(request):
 class ChatServer(ThreadingHTTPServer):
     """`answer(request)` gives a text, or a dict with status, headers, text, finish, cut or raw.
 
-    With `drip`, the reply starts with those bytes and goes on with a space now and then.
+    `before` is sent first. `drip` starts a reply that goes on with a space now and then.
     """
 
     request_queue_size = 256
@@ -78,6 +78,7 @@ class ChatHandler(BaseHTTPRequestHandler):
         if "status" in step:
             reply = {"error": {"message": step.get("text", "trouble")}}
         content = step.get("raw", json.dumps(reply).encode())
+        self.wfile.write(step.get("before", b""))
         if "drip" in step:
             self.wfile.write(b"HTTP/1.1 200 OK\r\n" + step["drip"])
             for _ in range(200):

@@ -52,6 +52,7 @@ def test_a_reply_is_stored_without_reasoning_and_flagged_by_its_ending(chat, cap
     parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": GOOD}]
     cases = [
         ({"text": f"<think>Hm.</think>{GOOD}"}, GOOD, None),
+        ({"text": GOOD, "before": b"HTTP/1.1 102 Processing\r\n\r\n"}, GOOD, None),
         ({"text": parts}, GOOD, None),
         ({"text": "<think>Hm", "finish": "length"}, "", ["cut", "empty"]),
         ({"message": {"reasoning_content": "Hm"}, "finish": "length"}, "", ["cut", "empty"]),

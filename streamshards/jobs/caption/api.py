@@ -99,7 +99,7 @@ def caption(
         samples = samples.alt_text(field=alt_field, missing="empty")
     else:
         samples = samples._then(OwnTextFirst(missing="empty", limits=pipeline._recipe.limits))
-    batches = samples.batch(size, collate=fn.collate)
+    batches = fn.batched(samples, size)
     redo = fn.columns.wants_retry if retry_flagged else None
     try:
         summary = write_rows(

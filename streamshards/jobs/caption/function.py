@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from ...api.pipeline import Pipeline
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import fields_of
@@ -38,26 +39,25 @@ class CaptionFunction(JobFunction, ABC):
     ) -> Sequence[Any]:
         """A caption or an exception for each of those samples."""
 
-    def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
+    @abstractmethod
+    def batched(self, samples: Pipeline, size: int) -> Pipeline:
+        """Batches that have a list for each field of `request_for`."""
+
+    def request_for(self, sample: dict[str, Any]) -> dict[str, Any]:
         """Runs in the loader's threads."""
-        keys, alts = [str(s["__key__"]) for s in samples], [s["text"] for s in samples]
-        prompts = self.prompts
-        wanted = (bool(prompts and prompts.uses_json) or not alt.strip() for alt in alts)
-        records = [self._record(sample) if needs else {} for sample, needs in zip(samples, wanted)]
-        used = list(map(useful_part, alts)) if prompts and prompts.drops_junk else alts
-        questions = {
-            name: [prompts.question(name, *each) for each in zip(used, records, keys)]
-            if prompts
-            else alts
-            for name in self.columns.names
-        }
+        key, alt, prompts = str(sample["__key__"]), sample["text"], self.prompts
+        record = self._record(sample) if (prompts and prompts.uses_json) or not alt.strip() else {}
+        used = useful_part(alt) if prompts and prompts.drops_junk else alt
         return {
-            "__key__": keys,
-            "text": alts,
+            "__key__": key,
+            "text": alt,
             "used text": used,
-            "image": [sample["image"] for sample in samples],
-            "labels": list(map(labels_of, alts, used, records)),
-            "questions": questions,
+            "image": sample["image"],
+            "labels": labels_of(alt, used, record),
+            "questions": {
+                name: prompts.question(name, used, record, key) if prompts else alt
+                for name in self.columns.names
+            },
         }
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, list[Any]]:

@@ -16,29 +16,32 @@ _STOCK = (
     r"|royalty[- ]free(?: (?:photo|image|picture)s?)?|fotos? de (?:stock|archivo)|стоковое фото)"
 )
 _NUMBER = r"(?:[ :–—-]{0,3}(?:(?:image|photo) )?(?:id|no\.?)?[ :#]{0,3}\d{3,})?"
-_BOILERPLATE = re.compile(
-    "|".join(
-        (
-            r"(?:https?://|www\.|data:image/)\S+",
-            rf"(?<!\S)(?:\S*[/\\]\S*{_EXTENSION}\S*|[\w.-]+\.(?:com|net|org)/\S*)",
-            r"^[\w.-]+\.(?:com|net|org)$",
-            r"\{\{?[\w .|$]*\}\}?|\$\{\w*\}|%\w+%|</?(?:img|br|p|a|b|i|span|div)(?: [^<>]*)?/?>",
-            rf"\b{_STOCK}\b{_NUMBER}",
-            r"(?:[(|/©–—-]|\bvia\b) ?(?:(?:photo|image|credit): )?"
-            rf"(?:{_AGENCY})\b(?:\.com)?{_NUMBER}(?:\)|(?= ?(?:$|[,.|–—-])))",
-            rf"^(?:{_AGENCY})[ _-]?\d*(?=$|{_EXTENSION})",
-            r"\b(?:image|photo|picture|slide) #?\d+ (?:of|/) \d+(?= ?(?:$|[:|–—-]))",
-            r"\b(?:click|tap)(?: here| (?:on )?(?:the )?(?:image|photo|picture))? (?:to|for)(?: a)?"
-            r" (?:enlarge|zoom|expand|view|see|larger|full)\b[\w -]{0,25}$",
-            r"^(?:image (?:result for|may contain:)|file:)|\ball rights reserved\b",
-            r"\b(?:img|dsc[nf]?|pxl|dji)[_ -]?\d{3,}[\d_-]*",
-            r"\b\d{3,4} ?[x×] ?\d{3,4}(?: ?px)?$",
-            r"(?:(?<!\S)#\w+\s*){3,}",
-            _EXTENSION,
-        )
-    ),
-    re.IGNORECASE,
-)
+_BEFORE_A_CREDIT = r"(?:[(|/©–—-]|\bvia\b) ?(?:(?:photo|image|credit): )?"
+_AFTER_A_CREDIT = r"(?:\)|(?= ?(?:$|[,.|–—-])))"
+_TO_ENLARGE = r"(?:to|for)(?: a)? (?:enlarge|zoom|expand|view|see|larger|full)\b[\w -]{0,25}$"
+_PICTURE = "(?:image|photo|picture)"
+# Each pattern is searched for only in a text that has one of the clues before it, to save time.
+_BOILERPLATE = [
+    (re.compile(clues), re.compile(pattern, re.IGNORECASE))
+    for clues, pattern in (
+        (r"://|www\.|data:", r"(?:https?://|www\.|data:image/)\S+"),
+        (r"[/\\]", rf"(?<!\S)(?:\S*[/\\]\S*{_EXTENSION}\S*|[\w.-]+\.(?:com|net|org)/\S*)"),
+        (r"\.\w", r"^[\w.-]+\.(?:com|net|org)$"),
+        (r"[{%]", r"\$?\{\{?[\w .|$]*\}\}?|%\w+%"),
+        ("<", r"</?(?:img|br|p|a|b|i|span|div)(?: [^<>]*)?/?>"),
+        ("stock|royalty|archivo|сток", rf"\b{_STOCK}\b{_NUMBER}"),
+        (_AGENCY, rf"{_BEFORE_A_CREDIT}(?:{_AGENCY})\b(?:\.com)?{_NUMBER}{_AFTER_A_CREDIT}"),
+        (_AGENCY, rf"^(?:{_AGENCY})[ _-]?\d*(?=$|{_EXTENSION})"),
+        (" of |/", rf"\b(?:{_PICTURE}|slide) #?\d+ (?:of|/) \d+(?= ?(?:$|[:|–—-]))"),
+        ("click|tap ", rf"\b(?:click|tap)(?: here| (?:on )?(?:the )?{_PICTURE})? {_TO_ENLARGE}"),
+        ("result|:", r"^(?:image (?:result for|may contain:)|file:)"),
+        ("rights", r"\ball rights reserved\b"),
+        ("img|dsc|pxl|dji", r"\b(?:img|dsc[nf]?|pxl|dji)[_ -]?\d{3,}[\d_-]*"),
+        (r"[x×] ?\d", r"\b\d{3,4} ?[x×] ?\d{3,4}(?: ?px)?(?=$|\.\w+$)"),
+        ("#", r"(?:(?<!\S)#\w+\s*){3,}"),
+        (r"\.\w", _EXTENSION),
+    )
+]
 _EMPTY_BRACKETS, _LOOSE_MARKS = re.compile(r"[(\[][ ,.]*[)\]]"), " ,;:|/–—©-"
 _FILE_NAME = re.compile(rf"(?i)\S+{_EXTENSION}")
 _WORD = re.compile(r"[^\W_]+")
@@ -50,8 +53,12 @@ _BETWEEN_KEYWORDS = re.compile("[,;|，、]")
 def useful_part(alt: str) -> str:
     """The text less its boilerplate. Empty for a file name, a stand-in or a row of keywords."""
     text = " ".join(alt[:_LONGEST].split())
-    cut = _BOILERPLATE.sub(" ", text)
-    if _says_nothing(cut) or _is_keywords(cut):
+    cut, lower = text, text.lower()
+    for clues, pattern in _BOILERPLATE:
+        if clues.search(lower):
+            cut = pattern.sub(" ", cut).strip()
+    words = _WORD.findall(cut.casefold())
+    if _says_nothing(cut, words) or _is_keywords(cut, words):
         return ""
     if cut == text:
         return alt
@@ -61,9 +68,8 @@ def useful_part(alt: str) -> str:
     return cut.removesuffix(" .").replace(" ,", ",").strip(_LOOSE_MARKS)
 
 
-def _says_nothing(text: str) -> bool:
-    words = _WORD.findall(text.casefold())
-    if " " not in (text := text.strip()) and any(map(_is_serial, words)):
+def _says_nothing(text: str, words: list[str]) -> bool:
+    if " " not in text and any(map(_is_serial, words)):
         # The short groups of a UUID or of a made-up name are no words either.
         words = [word for word in words if len(word) > (2 if word.isalpha() else 4)]
     runs = (
@@ -80,9 +86,8 @@ def _is_serial(word: str) -> bool:
     return word.isascii() and (is_numbered or (len(word) > 7 and len(runs) > 3))
 
 
-def _is_keywords(text: str) -> bool:
-    words = _WORD.findall(text.casefold())
-    joining, selling = (sum(word in kind for word in words) for kind in (JOINING, SELLING))
+def _is_keywords(text: str, words: list[str]) -> bool:
+    joining, selling = (sum(map(kind.__contains__, words)) for kind in (JOINING, SELLING))
     if 8 * joining > len(words):
         return False
     if selling >= 3 and 6 * selling >= len(words):

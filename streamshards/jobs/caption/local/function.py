@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
+from ....api.pipeline import Pipeline
 from ....core.errors import SampleError, StreamShardsError, describe
 from ....core.seeds import stable_hash
 from ...engine.calls import is_out_of_memory, seeded
@@ -40,8 +41,12 @@ class LocalCaptions(CaptionFunction):
         if load := getattr(self._captioner, "load", None):
             load()
 
+    def batched(self, samples: Pipeline, size: int) -> Pipeline:
+        return samples.batch(size, collate=self.collate)
+
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        batch = super().collate(samples)
+        requests = list(map(self.request_for, samples))
+        batch = {field: [each[field] for each in requests] for field in requests[0]}
         places = list(range(len(samples)))
         names = self.columns.names
         return batch | {"prepared": {n: self._prepare(_queries(batch, n, places)) for n in names}}
@@ -132,7 +137,7 @@ class LocalCaptions(CaptionFunction):
 
 def _queries(batch: dict[str, Any], name: str, places: list[int]) -> list[_Query]:
     return [
-        _Query(batch["__key__"][n], batch["image"][n], batch["questions"][name][n]) for n in places
+        _Query(batch["__key__"][n], batch["image"][n], batch["questions"][n][name]) for n in places
     ]
 
 

@@ -1,36 +1,22 @@
 """One request to one server."""
 
+import http.client
 import os
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
-from urllib.parse import unquote
-
-import urllib3
-from urllib3 import exceptions
 
 from ....core.errors import BadData, ConfigError, StreamShardsError, describe, is_local_fault
 from ....core.limits import DEFAULT_LIMITS, Limits
 from ....core.masking import mask, printable
-from ....io.remote.connection import failure_of
 from ....io.remote.http_answers import seconds_to_wait
-from ....io.text import mend_surrogates, parse_json, read_whole
+from ....io.text import mend_surrogates, parse_json
 from ....version import __version__
-from .connections import connections_to, proxy_for
+from .connections import Endpoint, Unreachable, proxy_for
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _ACCOUNT = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
 _LONGEST_MESSAGE = 500
-# Another try is for the pool to make, since it may have to go to another server.
-_ONLY_REDIRECTS = urllib3.Retry(
-    total=None,
-    connect=False,
-    read=False,
-    other=0,
-    redirect=5,
-    raise_on_redirect=False,
-    respect_retry_after_header=False,
-)
 _NATURAL_ENDINGS = {"", "stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete"}
 _FILTERED = re.compile("filter|safety|refus|recitation|prohibit|block|sensitive|guardrail")
 
@@ -64,20 +50,23 @@ class ChatClient:
             raise ConfigError("the variable that --api-key-env names is not set")
         if not (self._key.isascii() and self._key.isprintable()):
             raise ConfigError("the API key holds a line break, or a character that is not ASCII")
-        self._timeout, self._limits = urllib3.Timeout(total=timeout), limits
-        self._routes = {url: (connections_to(url), *self._address(url)) for url in urls}
+        headers = {name: os.environ[each] for name, each in _ACCOUNT.items() if each in os.environ}
+        headers |= {"Content-Type": "application/json", "User-Agent": f"streamshards/{__version__}"}
+        headers["Authorization"] = f"Bearer {self._key or 'none'}"
+        self._limits = limits
+        self._endpoints = {
+            url: Endpoint(f"{url}/chat/completions", headers, timeout, limits) for url in urls
+        }
 
     def send(self, url: str, body: bytes) -> Reply:
         try:
-            response, data = self._post(url, body)
-        except BadData as error:
-            raise self._fault("cut", f"the reply is refused: {error}", url) from None
-        except (exceptions.HTTPError, OSError) as error:
-            raise self._failure(getattr(error, "reason", None) or error, url) from None
-        if response.status >= 300:
-            wait = max(0.0, seconds_to_wait(response.headers.get("Retry-After", "")))
-            message = f"{response.status} {self._message_in(data)}"
-            raise self._fault(response.status, message, url, wait)
+            status, headers, data = self._endpoints[url].request(body)
+        except (Unreachable, OSError, http.client.HTTPException, BadData) as error:
+            raise self._failure(error, url) from None
+        if status >= 300:
+            wait = max(0.0, seconds_to_wait(headers.get("Retry-After", "")))
+            message = f"{status} {self._message_in(data)}"
+            raise self._fault(status, message, url, wait)
         try:
             return _reply_in(parse_json(data, self._limits))
         except (BadData, ValueError, LookupError, TypeError, AttributeError):
@@ -85,47 +74,17 @@ class ChatClient:
             raise self._fault("cut", message, url) from None
 
     def close(self) -> None:
-        for connections, _, _ in self._routes.values():
-            connections.clear()
+        for endpoint in self._endpoints.values():
+            endpoint.close()
 
-    def _address(self, url: str) -> tuple[str, dict[str, str]]:
-        """Where to post, and the headers."""
-        parts = urllib3.util.parse_url(f"{url}/chat/completions")
-        headers = {name: os.environ[each] for name, each in _ACCOUNT.items() if each in os.environ}
-        headers |= {"Content-Type": "application/json", "User-Agent": f"streamshards/{__version__}"}
-        headers["Authorization"] = f"Bearer {self._key or 'none'}"
-        if parts.auth:
-            basic = urllib3.make_headers(basic_auth=unquote(parts.auth))
-            headers["Authorization"] = basic["authorization"]
-        return parts._replace(auth=None).url, headers
-
-    def _post(self, url: str, body: bytes) -> tuple[Any, bytes]:
-        connections, address, headers = self._routes[url]
-        response = connections.urlopen(
-            "POST",
-            address,
-            body=body,
-            headers=headers,
-            timeout=self._timeout,
-            retries=_ONLY_REDIRECTS,
-            preload_content=False,
-        )
-        try:
-            return response, read_whole(response, self._limits, "text_bytes")
-        except BadData:
-            response.close()
-            raise
-
-    def _failure(self, error: Any, url: str) -> Exception:
-        if is_local_fault(cause := failure_of(error)):
-            return StreamShardsError(f"this machine cannot send a request: {describe(cause)}")
-        if isinstance(error, exceptions.ReadTimeoutError):
+    def _failure(self, error: Exception, url: str) -> Exception:
+        if is_local_fault(error):
+            return StreamShardsError(f"this machine cannot send a request: {describe(error)}")
+        if isinstance(error, Unreachable):
+            return self._fault("unreachable", str(error), url)
+        if isinstance(error, TimeoutError):
             return self._fault("timeout", "no whole reply within --request-timeout", url)
-        if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ProxyError) or (
-            isinstance(error, exceptions.SSLError) and "CERTIFICATE" in str(error)
-        ):
-            return self._fault("unreachable", describe(error), url)
-        return self._fault("cut", describe(error), url)
+        return self._fault("cut", f"the reply is not read: {describe(error)}", url)
 
     def _message_in(self, data: bytes) -> str:
         try:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from ....api.pipeline import Pipeline
+from ....contracts.item import Item
+from ....contracts.transform import StageContext, Transform
 from ....core.errors import BadData, ConfigError, SampleError
 from ....core.limits import Limits
 from ....core.seeds import stable_hash
@@ -88,11 +91,15 @@ class ServedCaptions(CaptionFunction):
         finally:
             self._servers.close()
 
+    def batched(self, samples: Pipeline, size: int) -> Pipeline:
+        # With a `collate`, each batch of one would pass through the loader's threads again.
+        return samples._then(_AsRequest(self)).batch(size)
+
     def ask(self, batch: dict[str, Any], name: str, attempt: int, places: list[int]) -> list[Any]:
         return [self._ask_one(batch, name, attempt, place) for place in places]
 
     def _ask_one(self, batch: dict[str, Any], name: str, attempt: int, place: int) -> Any:
-        key, question = batch["__key__"][place], batch["questions"][name][place]
+        key, question = batch["__key__"][place], batch["questions"][place][name]
         seed = stable_hash(batch["__seed__"], key, name, attempt)
 
         def body(image: bytes, question: Question) -> bytes:
@@ -145,6 +152,15 @@ class ServedCaptions(CaptionFunction):
         if reply.is_cut:
             return Unparsed()
         raise Refused(f"the reply is not the JSON that the schema asks for: {reason}")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _AsRequest(Transform):
+    name = "prompt"
+    function: CaptionFunction = dataclasses.field(repr=False)
+
+    def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        return self.function.request_for(value)
 
 
 @functools.cache
