@@ -9,7 +9,7 @@ kernel = Extension(
     "streamshards.transforms.image._kernel",
     sorted(glob(f"{FOLDER}/*.c")),
     depends=sorted(glob(f"{FOLDER}/*.h")),
-    libraries=["jpeg"],
+    libraries=["jpeg", "m"],
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     # Fused multiplications would round the filters' weights differently on different processors.
     extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-ffp-contract=off"],

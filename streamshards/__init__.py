@@ -20,6 +20,7 @@ from .jobs.export.api import export
 from .jobs.score import score
 from .sources.image_folder import ImageFolder
 from .transforms.image.buckets import aspect_buckets
+from .transforms.image.views.view import View
 from .version import __version__ as __version__
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Source",
     "StateError",
     "StreamShardsError",
+    "View",
     "annotate",
     "aspect_buckets",
     "caption",

@@ -36,6 +36,8 @@ from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
 from ..transforms.image.geometry import Size, check_buckets, check_size
 from ..transforms.image.on_device import DecodeImageOnDevice
+from ..transforms.image.views.decode_views import DecodeViews, check_views
+from ..transforms.image.views.view import View
 from ..transforms.normalize import Normalize, picture_places, statistics
 from ..transforms.tables.join import join_of
 from ..transforms.text.alt_text import AltText
@@ -276,6 +278,37 @@ class Pipeline:
         if device is None:
             return self._then(DecodeImage(**settings))
         return self._then(DecodeImageOnDevice(**settings, device=device_name(device)))
+
+    def decode_views(
+        self,
+        views: Mapping[str, View | Sequence[View]],
+        *,
+        field: str | None = None,
+        fast: bool = False,
+        exif: bool = True,
+        background: str | tuple[int, int, int] | None = "white",
+    ) -> "Pipeline":
+        """Replaces the image member by several augmented crops, all from one decode.
+
+            large, small = ss.View(224, scale=(0.32, 1)), ss.View(96, scale=(0.05, 0.32))
+            pipeline.decode_views({"large": [large] * 2, "small": [small] * 8})
+
+        Each view has its own draws, from the seed, the epoch, the sample and the view's place.
+
+        Args:
+            views: For each field a `View`, which gives uint8 3 x H x W, or a list of views of one
+                size, which gives V x 3 x H x W.
+            field, fast, exif, background: As for `decode_image`.
+        """
+        stage = DecodeViews(
+            views=check_views(views),
+            field=_field(field),
+            fast=bool(fast),
+            exif=exif,
+            background=colour_of(background),
+            limits=self._recipe.limits,
+        )
+        return self._then(stage)
 
     def alt_text(
         self, *, field: str | None = None, missing: str = "error", out: str = "text"

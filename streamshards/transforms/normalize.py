@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +15,8 @@ from ..core.errors import BadData, ConfigError, check_choice
 from ..core.members import missing
 from .containers import map_tensors
 from .fields import Rename, ToTuple
-from .image.decode import DecodeImage
+from .image.decode import MASK_NAME, DecodeImage
 
-_MASK = re.compile("mask|label|seg", re.IGNORECASE)
 Channels = tuple[float, ...]
 PRESETS: dict[str, tuple[Channels, Channels]] = {
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -75,7 +73,7 @@ class Normalize(Transform):
             if usual
             else [name for name in parts if name not in named and _has_pixels(parts[name])]
         )
-        chosen = named or [name for name in others if not _MASK.search(str(name))]
+        chosen = named or [name for name in others if not MASK_NAME.search(str(name))]
         if others and len(others) + len(named) > 1:
             warnings.warn(
                 f"normalize() changes {chosen} of {named + others}; choose with fields=",
@@ -119,7 +117,7 @@ def picture_places(recipe: Recipe) -> tuple[str | int, ...]:
     places: list[str | int] = ["image", "video"]
     for stage in recipe.all_stages():
         if isinstance(stage, DecodeImage):
-            places += [name for name in stage.outs[:1] if not _MASK.search(name)]
+            places += stage.pictures
         elif isinstance(stage, Rename):
             places += [new for new, old in stage.names.items() if {*old.split(";")} & {*places}]
         elif isinstance(stage, ToTuple):

@@ -119,6 +119,16 @@ def test_the_same_chain_on_both_devices(tmp_path):
         torch.testing.assert_close(batch["image"].cpu(), expected["image"])
 
 
+@on_both
+def test_views_are_copied_and_normalized(device, paths):
+    views = {"large": [ss.View(16, jitter=1)] * 2, "small": ss.View(8, blur=1)}
+    chain = ss.shards(paths).decode_views(views).batch(4)
+    for batch, plain in zip(run(chain.to(device).normalize(0, 1)), run(chain), strict=True):
+        for name in views:
+            assert batch[name].device.type == device
+            torch.testing.assert_close(batch[name].cpu(), plain[name] / 255)
+
+
 @gpu
 def test_copies_do_not_break_the_capture_of_a_graph():
     """The second sample is pinned, and the third looks for a free block, during the capture."""

@@ -12,7 +12,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 import streamshards as ss
 from streamshards.transforms.image import jpeg, jpeg_chunks, native
-from streamshards.transforms.image.geometry import Framing
+from streamshards.transforms.image.geometry import Framing, Orientation
 
 pytestmark = pytest.mark.skipif(not native.IS_BUILT, reason="the kernel was not built")
 
@@ -86,6 +86,33 @@ def test_a_plan_that_does_not_fit_is_refused_before_anything_is_written():
         native._kernel.decode((data,), plan, np.zeros(3 * 32 * 31, np.uint8))
     other = encode(photo("chelsea").reduce(2))
     assert native._kernel.decode((other,), plan, np.zeros(3 * 32 * 32, np.uint8)) == b"\0"
+
+
+def test_the_kernel_draws_the_crops_that_python_draws():
+    rng = random.Random(0)
+    for _ in range(3000):
+        turn = Orientation(*(rng.random() < 0.3 for _ in range(3)))
+        header = jpeg.Header(*(rng.randint(1, rng.choice([9, 3000])) for _ in "hw"), turn, False)
+        scale, ratio = (tuple(sorted(rng.uniform(0.01, most) for _ in "ab")) for most in (1.2, 3))
+        framing = Framing((rng.randint(1, 300), 96), "random", scale, ratio, rng.random())
+        seed, salt = rng.getrandbits(64), rng.getrandbits(64)
+        packed, spare = native.draw_cuts(header, native.packed_framing(framing, salt), seed)
+        cut, turned = framing.plan(header.height, header.width, turn, seed ^ salt)
+        assert (native.unpacked_cut(packed), spare) == ((cut, turned), jpeg.spare_of(cut))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_only_fast_stops_below_the_crop_and_only_in_a_file_that_has_its_end(progressive):
+    sound = encode(photo().resize((120, 512)), progressive=progressive)
+    holed = sound[:-60] + b"\xff\xd9"
+
+    def image(data, **options):
+        return run(ss.samples([{"jpg": data}]).decode_image(100, **options), workers=0)[0]["image"]
+
+    assert image(holed, fast=True).equal(image(sound))
+    for data, fast in ((holed, False), (sound[:-60], True)):
+        with pytest.raises(ss.SampleError):
+            image(data, fast=fast)
 
 
 def test_a_short_fuzzing_under_the_sanitizers_finds_nothing():

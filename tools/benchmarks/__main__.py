@@ -10,6 +10,7 @@ from .targets import TARGETS, table
 ON_THE_CPU = (
     "throughput",
     "augmenting",
+    "recipes",
     "rivals",
     "kernel",
     "pixels",

@@ -21,7 +21,16 @@ from typing import Any
 
 import streamshards as ss
 
-from .measuring import CORES, FOLDER, SAMPLES_A_SHARD, corpus, drain, reference_job
+from .measuring import (
+    CORES,
+    FOLDER,
+    LAST_RELEASE,
+    SAMPLES_A_SHARD,
+    checkout_of_the_release,
+    corpus,
+    drain,
+    reference_job,
+)
 
 CLOCK = FOLDER.resolve() / "gil_clock.so"
 _SAMPLES_A_SECOND = 500
@@ -31,7 +40,7 @@ _PARTS = {
     "reading and shuffling": r"io/(?!text)|sources/|core/seeds|contracts/(node|position)",
     "images": r"transforms/image/",
     "text": r"transforms/text/|io/text",
-    "batching": r"transforms/(stacking|blocks)|operators/batch",
+    "batching": r"transforms/batching/|operators/batch",
     "to and from children": r"runtime/workers/(processes|mailbox)",
     "threads and queues": r"",
 }
@@ -41,9 +50,17 @@ def job(kind: str, processes: int) -> list[str]:
     return [sys.executable, "-m", __name__, kind, str(processes)]
 
 
-def clocked(kind: str, processes: int) -> dict[str, float]:
-    environment = {**os.environ, "LD_PRELOAD": str(CLOCK)}
-    return json.loads(subprocess.check_output(job(kind, processes), env=environment))
+def clocked(kind: str, processes: int, folder: Path | None = None) -> dict[str, float]:
+    """The package is taken from the `folder`."""
+    environment = {**os.environ, "LD_PRELOAD": str(CLOCK), "PYTHONPATH": str(Path.cwd())}
+    return json.loads(subprocess.check_output(job(kind, processes), env=environment, cwd=folder))
+
+
+def over_the_last_release() -> float:
+    folders = None, checkout_of_the_release(LAST_RELEASE)
+    runs = [[clocked("small", 0, folder)["held"] for folder in folders] for _ in range(3)]
+    now, then = map(statistics.median, zip(*runs))
+    return round(now / then, 3)
 
 
 def sampled(kind: str, processes: int) -> dict[str, float]:
@@ -66,7 +83,8 @@ def sampled(kind: str, processes: int) -> dict[str, float]:
 def measure() -> dict[str, Any]:
     source = Path(__file__).with_name("gil_clock.c")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", CLOCK, source, "-ldl"], check=True)
-    figures = {}
+    corpus("small")
+    figures: dict[str, Any] = {"small, over the last release": over_the_last_release()}
     for kind in _EPOCHS:
         corpus(kind)
         for name, processes in (("threads", 0), ("processes", CORES)):

@@ -1,4 +1,4 @@
-"""Copy overlap, GPU against CPU decoding, scaling over cores, and the peers that are installed.
+"""Copy overlap, GPU against CPU decoding, views, scaling over cores, and the installed peers.
 
 It needs a CUDA device and no network. A part that fails, crashes or hangs loses only its figures.
 """
@@ -41,7 +41,7 @@ def run_part(folder: str, arguments: list[str], cores: list[int], seconds: float
 
 def measure(seconds: float = 420, rehearse: bool = False) -> dict[str, Any]:
     cores, deadline = sorted(os.sched_getaffinity(0)), time.monotonic() + seconds
-    names = ("inputs", "copies", "decoding small", "decoding web")
+    names = ("inputs", "copies", "decoding small", "decoding web", "views")
     parts = [(name, name, cores) for name in names]
     parts += [(f"scaling {n}", "scaling", cores[:n]) for n in (16, 1, 8, 4, 2) if n <= len(cores)]
     parts += [(name, name, cores) for name in ("peers small", "peers web")]

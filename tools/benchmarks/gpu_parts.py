@@ -18,6 +18,7 @@ from streamshards.transforms.image.native import path_in_use
 
 from .gpu_inputs import KINDS, write_inputs
 from .measuring import CORES, drain, race, ratio, reference_job
+from .views import views_job
 
 
 class Sizes(NamedTuple):
@@ -91,6 +92,20 @@ class Parts:
             "gpu over cpu": ratio(rates, "gpu", "cpu"),
             "lowest PSNR against the CPU": round(float(10 * (255**2 / error).log10()), 1),
         }
+
+    def views(self) -> dict[str, float]:
+        """Pictures a second of DINO's recipe, as far as the host and as far as the device."""
+        on_host = views_job(ss.shards(self.shards("small")))
+        on_device = on_host.to(self.sizes.device).normalize("imagenet")
+
+        def epoch(pipeline: ss.Pipeline) -> int:
+            pictures = drain(pipeline)
+            torch.get_device_module(self.sizes.device).synchronize()
+            return pictures
+
+        epoch(on_device.take(1))
+        jobs = {"on the host": on_host, "normalized on the device": on_device}
+        return self.race({name: functools.partial(epoch, job) for name, job in jobs.items()})
 
     def scaling(self) -> dict[str, float]:
         """Samples a second on the cores that this process was given."""

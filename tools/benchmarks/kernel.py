@@ -1,4 +1,4 @@
-"""The reference job with the image kernel, without it, and in the first release.
+"""The reference job with the image kernel, without it, and in the earlier releases.
 
 The share of entropy decoding is the kernel's time for a few pixels over its time for the job's.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 import streamshards as ss
 
-from .measuring import RELEASE, checkout_of_the_release, corpus, race, ratio
+from .measuring import LAST_RELEASE, RELEASE, checkout_of_the_release, corpus, race, ratio
 
 # Given a line of shards, it runs the job on the package in its working folder.
 _RUNNER = """
@@ -52,7 +52,8 @@ def share_of_entropy_decoding(shard: str) -> float:
 
 
 def measure() -> dict[str, Any]:
-    folders = {"kernel": Path.cwd(), "libraries": Path.cwd(), RELEASE: checkout_of_the_release()}
+    folders = {"kernel": Path.cwd(), "libraries": Path.cwd()}
+    folders |= {commit: checkout_of_the_release(commit) for commit in (RELEASE, LAST_RELEASE)}
     options: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     options["env"] = os.environ | {"PYTHONPATH": str(Path.cwd())}
     figures = {}
@@ -71,6 +72,7 @@ def measure() -> dict[str, Any]:
             figures[kind] = {
                 "samples/s": rates,
                 "kernel over the release": ratio(rates, "kernel", RELEASE),
+                "kernel over the last release": ratio(rates, "kernel", LAST_RELEASE),
                 "libraries over the release": ratio(rates, "libraries", RELEASE),
                 "share of entropy decoding": share_of_entropy_decoding(shards[0]),
             }

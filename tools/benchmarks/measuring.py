@@ -4,6 +4,7 @@ import functools
 import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ import streamshards as ss
 
 FOLDER = Path(".benchmarks")
 SAMPLES_A_SHARD = 512
-RELEASE = "776d3d6"
+RELEASE, LAST_RELEASE = "776d3d6", "cdaf78f"
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -27,10 +28,16 @@ def corpus(kind: str) -> list[str]:
 
 
 def checkout_of_the_release(commit: str = RELEASE) -> Path:
+    """With its image kernel, if it has one."""
     if not (folder := FOLDER.resolve() / commit).exists():
-        archive = subprocess.check_output(["git", "archive", commit, "streamshards"])
-        folder.mkdir()
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        archive = subprocess.check_output(["git", "archive", commit])
+        (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+        subprocess.run(["tar", "-x", "-C", partial, "--exclude=tools"], input=archive, check=True)
+        if (partial / "setup.py").exists():
+            build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"]
+            subprocess.run(build, cwd=partial, check=True)
+        (partial / FOLDER).symlink_to(FOLDER.resolve())
+        partial.rename(folder)
     return folder
 
 

@@ -18,13 +18,20 @@ class Target(NamedTuple):
 
 _BEST, _FAST = "over the best stock peer", "fast=True over the best stock peer"
 _HELD, _RELEASE = "microseconds a sample", "over the release"
-_LIBRARIES = "libraries over the release"
+_LIBRARIES, _LAST = "libraries over the release", "kernel over the last release"
+_BETTER = "over the better peer"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
-    Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.4),
+    Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.5),
     Target("The same with fast=True", "throughput", ("web", _FAST), 3.0),
+    Target("Reference, small, over the last release", "kernel", ("small", _LAST), 1.15),
     Target("Random crop, small, over the best stock peer", "augmenting", ("small", _BEST), 4.0),
     Target("Random crop, web, over the best stock peer", "augmenting", ("web", _BEST), 2.4),
+    Target("The same with fast=True", "augmenting", ("web", _FAST), 2.5),
+    Target("DINO's views, small, over the better peer", "recipes", ("views, small", _BETTER), 6),
+    Target("DINO's views, web, over the better peer", "recipes", ("views, web", _BETTER), 4),
+    Target("RandAugment, over webdataset", "recipes", ("RandAugment", "over webdataset"), 1.8),
+    Target("8 lanes, over no lanes", "recipes", ("lanes", "over no lanes"), 0.95),
     Target("No kernel, small, over the first release", "kernel", ("small", _LIBRARIES), 1),
     Target("No kernel, web, over the first release", "kernel", ("web", _LIBRARIES), 1),
     Target("Reading from S3, over the first release", "stores", ("S3", _RELEASE), 5),
@@ -32,6 +39,7 @@ TARGETS = (
     Target("Peak memory, over webdataset", "memory", ("over webdataset",), most=1),
     Target("Microseconds under the GIL, small", "gil", ("small, threads", _HELD), most=40),
     Target("Microseconds under the GIL, web", "gil", ("web, threads", _HELD), most=40),
+    Target("GIL time, over the last release", "gil", ("small, over the last release",), most=0.5),
     Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),
 )
 

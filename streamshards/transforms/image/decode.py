@@ -1,8 +1,10 @@
 """The `decode_image` stage."""
 
+import contextlib
 import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -21,8 +23,9 @@ from . import geometry, jpeg, pillow, resize
 from .budget import room_for
 from .finding import image_field
 from .geometry import BUCKET_FIELDS, UPRIGHT, Framing, Orientation, Size
-from .jpeg_chunks import JpegPlan, decode_all, plan_for, usual_plan_for
+from .jpeg_chunks import JpegPlan, decode_all, drawn_plan_for, plan_for, usual_plan_for
 
+MASK_NAME = re.compile("mask|label|seg", re.IGNORECASE)
 # Its bytes, its plan if it is a JPEG, its seed, its item, and where in the sample it goes.
 Picture: TypeAlias = tuple[bytes, JpegPlan | None, int, Item, Any, Any]
 # The upright size of each sample's first picture, where several share a crop.
@@ -120,6 +123,11 @@ class DecodeImage(Transform):
         return self.out or (self.field if isinstance(self.field, tuple) else ("image",))
 
     @property
+    def pictures(self) -> tuple[str, ...]:
+        """The fields that `normalize` changes. Further ones may be masks."""
+        return tuple(name for name in self.outs[:1] if not MASK_NAME.search(name))
+
+    @property
     def decodes(self) -> bool:
         return not self.transform
 
@@ -168,6 +176,8 @@ class DecodeImage(Transform):
         framing, fast, limits, is_random = self.framing, self.fast, self.limits, self.is_random
         is_plain = leads is None and not self.buckets
         planner = plan_for if is_random else usual_plan_for
+        if is_plain and self.crop == "random" and not self.target:
+            planner = drawn_plan_for
         groups: dict[Any, list[Picture]] = defaultdict(list)
         for item in items:
             try:
@@ -182,7 +192,7 @@ class DecodeImage(Transform):
                     holder = item.value[out] = list(content)
                     slots = [(n, each, seed + n * is_random) for n, each in enumerate(content)]
                 for slot, data, seed in slots:
-                    data, plan = data if type(data) is bytes else _as_bytes(data), None
+                    data, plan = data if type(data) is bytes else as_bytes(data), None
                     if header := jpeg.read_header(data, self.exif):
                         pillow.check_pixels(header.height, header.width, limits)
                         if not is_plain:
@@ -250,17 +260,24 @@ class DecodeImage(Transform):
         return self._framed(tensor_of(image))
 
     def _with_pillow(self, data: bytes, seed: int, item: Item, leads: Leads | None) -> torch.Tensor:
+        with self._opened(data, item) as (bands, shape, turn):
+            cut, turn = self._framing_of(shape, turn, seed, item, leads).plan(*shape, turn, seed)
+            planes = resize.planes_of(bands, shape, cut)
+        return torch.from_numpy(resize.turned(planes, turn).copy())
+
+    @contextlib.contextmanager
+    def _opened(
+        self, data: bytes, item: Item
+    ) -> Iterator[tuple[Iterator[resize.Pixels], tuple[int, int], Orientation]]:
+        """Through Pillow: the picture's bands, its shape and how to turn it."""
         image = pillow.open_header(data)
         pillow.check_pixels(image.height, image.width, self.limits)
         with room_for(image.height * image.width):
             image = pillow.load(image, data, item)
-            shape = image.height, image.width
             turn = pillow.turn_of(image) if self.exif else UPRIGHT
-            cut, turn = self._framing_of(shape, turn, seed, item, leads).plan(*shape, turn, seed)
             bands = pillow.rgbx_bands(image, self.exif or bool(self.background), self.background)
-            planes = resize.planes_of(bands, shape, cut)
-            del image, bands
-        return torch.from_numpy(resize.turned(planes, turn).copy())
+            with contextlib.closing(image), contextlib.closing(bands):
+                yield bands, (image.height, image.width), turn
 
     def _framed(self, image: torch.Tensor) -> torch.Tensor:
         if self.crop != "pad" or self.size is None:
@@ -274,7 +291,7 @@ class DecodeImage(Transform):
         return canvas
 
 
-def _as_bytes(data: Any) -> bytes:
+def as_bytes(data: Any) -> bytes:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise BadData(f"the image must be encoded bytes, not {type(data).__name__}")
     return bytes(data)

@@ -1,5 +1,6 @@
 """JPEG through libjpeg-turbo."""
 
+import bisect
 import functools
 import re
 import struct
@@ -28,10 +29,10 @@ _COARSEST_STEP = 8  # among the lowest frequencies, as at quality 70
 
 # How many times the wanted pixels a side must have for each shortcut. The first of a pair keeps
 # 50 dB against a full decode, and the second, for `fast`, 35 dB.
-_TO_HALVE, _TO_QUARTER, _TO_AN_EIGHTH = (5.5, 2.25), (14, 4.5), (44, 11)
+_TO_SHRINK = (5.5, 14, 44), (2.25, 4.5, 11)  # to 1/2, 1/4 and 1/8
 _TO_REPEAT_CHROMA = 3.5, 1.5
 _TO_DROP_A_BIT = float("inf"), 2.25
-_SHORTEST_SIDE = 64
+SHORTEST_SIDE = 64  # of a crop that takes any
 
 
 class Header(NamedTuple):
@@ -49,6 +50,7 @@ class Decoding(NamedTuple):
     shrink: int = 1
     repeats_chroma: bool = False  # and does not interpolate it
     drops_a_bit: bool = False
+    stops_early: bool = False  # the kernel does not read what lies below the crop
 
 
 def read_header(data: bytes, exif: bool) -> Header | None:
@@ -68,24 +70,34 @@ def read_header(data: bytes, exif: bool) -> Header | None:
     return Header(height, width, turn, frame[:1] == bytes([_PROGRESSIVE_FRAME]), _coarseness(frame))
 
 
-def decoding_for(header: Header, cut: CropPlan | None, fast: bool) -> Decoding:
-    if cut is None or min(cut.rows.region[1], cut.columns.region[1]) < _SHORTEST_SIDE:
-        return Decoding((header.height, header.width))
-    rows, columns = cut
-    spare = min(rows.region[1] / rows.resized, columns.region[1] / columns.resized)
+def spare_of(cut: CropPlan | None) -> float:
+    """How many times the wanted pixels the cut has along a side. 0 if it takes no shortcut."""
+    if cut is None or min(cut.rows.region[1], cut.columns.region[1]) < SHORTEST_SIDE:
+        return 0
+    return min(axis.region[1] / axis.resized for axis in cut)
+
+
+def decoding_for(header: Header, spare: float, fast: bool) -> Decoding:
     room = spare / header.coarseness
-    shrink = 1 << sum(room >= each[fast] for each in (_TO_HALVE, _TO_QUARTER, _TO_AN_EIGHTH))
+    shrink = 1 << bisect.bisect(_TO_SHRINK[fast], room)
     return Decoding(
         (-(-header.height // shrink), -(-header.width // shrink)),
         shrink,
         shrink == 1 and room >= _TO_REPEAT_CHROMA[fast],
         header.progressive and spare >= _TO_DROP_A_BIT[fast],
+        fast,
     )
+
+
+def pixels_held(header: Header, decoding: Decoding) -> int:
+    """While it is decoded, which for a progressive one are all."""
+    height, width = header[:2] if header.progressive else decoding.shape
+    return height * width
 
 
 def decode(data: bytes, decoding: Decoding, buffer: Pixels) -> Pixels | None:
     """H x W x 4 pixels at the start of `buffer`. None if Pillow should try."""
-    shape, shrink, repeats_chroma, drops_a_bit = decoding
+    shape, shrink, repeats_chroma, drops_a_bit, _ = decoding
     # For a tiny picture several scales give one size, so no size is asked for at full scale.
     height, width = shape if shrink > 1 else (0, 0)
     if drops_a_bit:

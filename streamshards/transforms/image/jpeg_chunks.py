@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import jpeg, native, resize
-from .geometry import UPRIGHT, CropPlan, Framing, Orientation
+from .geometry import UPRIGHT, CropPlan, Framing, Orientation, as_pair
 from .resize import Pixels
 
 # Each thread has two buffers of these sizes. Only the part that it has used takes memory.
@@ -23,9 +23,9 @@ _local = threading.local()
 
 
 class JpegPlan(NamedTuple):
-    """`pixels` are those held while it is decoded, which for a progressive one are all.
+    """`packed` is for the kernel. Without it, `options` are for the resizer, if there is a `cut`.
 
-    `packed` is for the kernel. Without it, `options` are for the resizer, if there is a `cut`.
+    A crop that the kernel has drawn is in `packed` alone, until `unpacked` is called.
     """
 
     decoding: jpeg.Decoding
@@ -39,6 +39,25 @@ class JpegPlan(NamedTuple):
     header: jpeg.Header
     fast: bool
 
+    def unpacked(self) -> "JpegPlan":
+        """For the libraries."""
+        cut, turn = native.unpacked_cut(self.packed) if self.packed else (self.cut, self.turn)
+        return _plan(self.header, cut, turn, self.fast, False)
+
+
+def drawn_plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> JpegPlan:
+    """`plan_for` a plain random crop, in a third of the time under the GIL."""
+    shape = as_pair(framing.size or 0)
+    if not native.IS_BUILT or min(header.height, header.width) <= max(shape):
+        return plan_for(header, framing, fast, seed)
+    cut, spare = native.draw_cuts(header, native.packed_framing(framing), seed)
+    decoding = jpeg.decoding_for(header, spare, fast)
+    packed, pixels = (
+        native.packed_decoding(header, decoding) + cut,
+        jpeg.pixels_held(header, decoding),
+    )
+    return JpegPlan(decoding, None, shape, UPRIGHT, shape, None, pixels, packed, header, fast)
+
 
 def plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> JpegPlan:
     cut, turn = framing.plan(header.height, header.width, header.turn, seed)
@@ -48,19 +67,16 @@ def plan_for(header: jpeg.Header, framing: Framing, fast: bool, seed: int) -> Jp
 def _plan(
     header: jpeg.Header, cut: CropPlan | None, turn: Orientation, fast: bool, for_kernel: bool
 ) -> JpegPlan:
-    decoding = jpeg.decoding_for(
-        header, cut if for_kernel or resize.HAS_BOX_RESIZER else None, fast
-    )
+    spare = jpeg.spare_of(cut) if for_kernel or resize.HAS_BOX_RESIZER else 0
+    decoding = jpeg.decoding_for(header, spare, fast)
     packed = native.packed_plan(header, cut, turn, decoding) if for_kernel and cut else None
     if for_kernel and not packed:
         return _plan(header, cut, turn, fast, False)
     shape = cut.shape if cut else decoding.shape
     options = resize.options_for(cut, decoding.shrink) if cut and not packed else None
     upright = shape[::-1] if turn.transpose else shape
-    height, width = header[:2] if header.progressive else decoding.shape
-    return JpegPlan(
-        decoding, options, shape, turn, upright, cut, height * width, packed, header, fast
-    )
+    pixels = jpeg.pixels_held(header, decoding)
+    return JpegPlan(decoding, options, shape, turn, upright, cut, pixels, packed, header, fast)
 
 
 usual_plan_for = functools.lru_cache(8 * _REMEMBERED)(plan_for)
@@ -79,7 +95,7 @@ def decode_all(
     left = _decode_natively(payloads, plans, block)
     if not left:
         return block, {}
-    again = [_plan(x.header, x.cut, x.turn, x.fast, False) for x in map(plans.__getitem__, left)]
+    again = [plans[index].unpacked() for index in left]
     block[left], failures = _decode_with_libraries([payloads[index] for index in left], again)
     return block, {left[index]: failure for index, failure in failures.items()}
 

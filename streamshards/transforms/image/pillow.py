@@ -1,7 +1,7 @@
 """Every other picture, through Pillow."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -76,7 +76,7 @@ def turn_of(image: Image.Image) -> Orientation:
 
 def rgbx_bands(
     image: Image.Image, rescale: bool, background: tuple[int, int, int] | None
-) -> Iterator[Pixels]:
+) -> Generator[Pixels, None, None]:
     """Its rows as h x W x 4 pixels. Each conversion makes a copy, so a large one goes in bands."""
     boxes = _bands(image)
     rescale = rescale and image.mode[0] in "IF"

@@ -42,14 +42,19 @@ def planes_of(bands: Iterable[Pixels], shape: tuple[int, int], cut: CropPlan | N
         bands = itertools.chain([pixels], bands)
         if (kept := cut.shape[1]) < width:
             columns = cut.columns
-            bands = (_resized(each, CropPlan(_whole(len(each)), columns)) for each in bands)
+            bands = (resized(each, CropPlan(_whole(len(each)), columns)) for each in bands)
             cut, width = CropPlan(cut.rows, _whole(kept)), kept
-        _join(bands, pixels := np.empty((height, width, 4), np.uint8))
-    return _resized(pixels, cut).transpose(2, 0, 1)[:3]
+        pixels = joined(bands, (height, width, 4))
+    return resized(pixels, cut).transpose(2, 0, 1)[:3]
 
 
 def _whole(length: int) -> Axis:
     return Axis((0, length), length, (0, length))
+
+
+def joined(bands: Iterable[Pixels], shape: tuple[int, int, int]) -> Pixels:
+    _join(bands, pixels := np.empty(shape, np.uint8))
+    return pixels
 
 
 def _join(bands: Iterable[Pixels], out: Pixels) -> None:
@@ -59,9 +64,9 @@ def _join(bands: Iterable[Pixels], out: Pixels) -> None:
         top += len(band)
 
 
-def _resized(pixels: Pixels, cut: CropPlan) -> Pixels:
+def resized(pixels: Pixels, cut: CropPlan, shrunk: int = 1) -> Pixels:
     out = np.empty((*cut.shape, 4), np.uint8)
-    resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, 1))
+    resizer()(view(pixels, pixels.shape[:2]), view(out, cut.shape), options_for(cut, shrunk))
     return out
 
 

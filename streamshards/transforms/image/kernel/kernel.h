@@ -10,6 +10,7 @@ enum {
     LANES = 16,       /* 16-bit numbers in a vector */
     WEIGHT_BITS = 14, /* a filter's weights add up to 1 << WEIGHT_BITS */
     OVERREAD = 4 * LANES,
+    MOST_SIGMA = 64,
 };
 
 /* As `geometry.Axis`: `length` pixels from `start` become `resized`, of which `kept` from `first`.
@@ -18,12 +19,34 @@ typedef struct {
     int32_t start, length, resized, first, kept;
 } Axis;
 
-/* As `native.packed_plan` writes it. The axes are those of the picture as it is stored. */
+/* As `geometry.Orientation`. */
 typedef struct {
-    int32_t height, width, shrink, drops_a_bit;
-    Axis rows, columns;
     int32_t transpose, flip_rows, flip_columns;
+} Turn;
+
+/* One result of a picture. The axes are those of the picture as it is stored. */
+typedef struct {
+    Axis rows, columns;
+    Turn turn;
+} Cut;
+
+/* As `native.packed_decoding` writes it. The picture's cuts follow it. */
+typedef struct {
+    int32_t height, width, shrink, drops_a_bit, stops_early;
+    Cut cuts[];
 } Plan;
+
+/* As `native.packed_framing` writes it. */
+typedef struct {
+    double scale[2], ratio[2], flip;
+    uint64_t salt;
+    int32_t height, width;
+} Framing;
+
+/* As `view.Looks`. */
+typedef struct {
+    float order[4], amounts[4], is_grey, sigma, solarizes;
+} Look;
 
 /* Output `n` is the sum of `counts[n]` inputs from `starts[n]`, by the weights of row `n`. */
 typedef struct {
@@ -33,11 +56,11 @@ typedef struct {
     int16_t *weights;
 } Filter;
 
-/* `pixels` begins with row `top`. OVERREAD bytes may be read past the end of each row. */
+/* `pixels` has the rows from `top` to `bottom`. OVERREAD bytes may be read past each row. */
 typedef struct {
     uint8_t *pixels;
     size_t stride;
-    int top, width;
+    int top, bottom, width;
     bool is_narrow; /* it has one value for two pixels of a row */
     const Filter *rows;
 } Plane;
@@ -64,8 +87,16 @@ void release(Workspace *workspace);
 bool make_filter(Filter *filter, Buffer *buffer, Axis axis, int shrink, bool halved, int side,
                  bool reversed);
 
-/* False if anything is unusual or wrong, which the caller then leaves to the libraries. */
-bool decode_picture(const uint8_t *data, size_t size, const Plan *plan, Resampler *resample,
-                    Workspace *workspace, uint8_t *out);
+/* Writes each of `count` cuts at its place in `out`. False if anything is unusual or wrong, which
+ * the caller then leaves to the libraries. */
+bool decode_picture(const uint8_t *data, size_t size, const Plan *plan, int count,
+                    Resampler *resample, Workspace *workspace, uint8_t *out, const int64_t *places);
+
+/* For a picture as it is stored, which `turn` makes upright. */
+Cut draw_cut(int32_t height, int32_t width, Turn turn, const Framing *framing, uint64_t seed);
+
+/* Changes 3 x H x W bytes in place. False if memory ran out. */
+typedef bool Retoucher(uint8_t *pixels, int height, int width, const Look *look, Buffer *buffer);
+Retoucher retouch_plain, retouch_avx2;
 
 #endif

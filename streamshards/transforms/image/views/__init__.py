@@ -1,0 +1,1 @@
+"""Several augmented crops of each picture, from one decode."""
