@@ -14,7 +14,8 @@ from .resize import HAS_BOX_RESIZER, Pixels
 try:
     from . import _kernel
 
-    IS_BUILT = True
+    # In a checkout, a kernel may be left from before a change of its arguments.
+    IS_BUILT = hasattr(_kernel, "draw")
 except ImportError:
     IS_BUILT = False
 
