@@ -1,11 +1,10 @@
 """How many of the alt-texts' names the default model keeps, in captions that are no copies.
 
 A name is kept if the caption holds it in any letter case. `asked` only asks for the names, as the
-default prompt of other models does. `begun` is the default model's own default. `junk` gives the
-same pictures alt-texts that say nothing.
+default prompt of other models does. `begun` is the default model's own default. `junk` tells what
+the default prompts get of a crawl's alt-texts.
 """
 
-import itertools
 import re
 import statistics
 import tempfile
@@ -53,24 +52,19 @@ def figures(pictures: list[NamedPicture], samples: list[dict[str, Any]]) -> dict
     }
 
 
-def write(pictures: list[NamedPicture], alts: list[str], folder: str) -> str:
+def write(pictures: list[NamedPicture], folder: str) -> str:
     rows = (
-        {"__key__": str(n), picture.file.rpartition(".")[2]: picture.read(), "txt": alt}
-        for n, (alt, picture) in enumerate(zip(alts, itertools.cycle(pictures)))
+        {"__key__": str(n), each.file.rpartition(".")[2]: each.read(), "txt": each.alt}
+        for n, each in enumerate(pictures)
     )
     ss.write(rows, folder)
     return folder
 
 
-def crawled(pictures: list[NamedPicture], first: int, scratch: str) -> dict[str, Any]:
-    """Junk has reached a caption if that is not the one that its picture gets with no alt-text."""
+def crawled(first: int) -> dict[str, Any]:
+    """Whatever is left of an alt-text opens the default model's caption, so no model is run."""
     junk, good = JUNK[first::2], GOOD[first::2]
-    data = write(pictures, [""] * len(pictures) + junk, f"{scratch}/junk")
-    # A reply's start is enough to tell. Alone, it does not depend on the others in its batch.
-    ss.caption(data, f"{data}-out", max_new_tokens=4, batch_size=1, progress=False)
-    captions = [sample["caption"] for sample in ss.shards(data).join(f"{data}-out")]
-    plain, rest = captions[: len(pictures)], captions[len(pictures) :]
-    reached = [caption for caption, own in zip(rest, itertools.cycle(plain)) if caption != own]
+    reached = list(filter(useful_part, junk))
     dropped = [alt for alt, part in good if part not in useful_part(alt)]
     return {
         "share of the junk that reaches a caption": len(reached) / len(junk),
@@ -84,8 +78,8 @@ def measure() -> dict[str, Any]:
     found = {}
     for first, (half, pictures) in enumerate(HALVES.items()):
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            found[f"{half}, junk"] = crawled(pictures, first, scratch)
-            data = write(pictures, [each.alt for each in pictures], f"{scratch}/data")
+            found[f"{half}, junk"] = crawled(first)
+            data = write(pictures, f"{scratch}/data")
             for way, options in WAYS.items():
                 captions, scores = f"{scratch}/{way}", f"{scratch}/{way}-scores"
                 ss.caption(data, captions, progress=False, **options)
