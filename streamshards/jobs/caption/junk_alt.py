@@ -1,7 +1,9 @@
 """Finds what a crawled alt-text says about its picture, from the text alone."""
 
+import html
 import re
 from collections import Counter
+from urllib.parse import unquote
 
 from .junk_words import EMPTY, JOINING, SELLING
 
@@ -24,14 +26,16 @@ _PICTURE = "(?:image|photo|picture)"
 _BOILERPLATE = [
     (re.compile(clues), re.compile(pattern, re.IGNORECASE))
     for clues, pattern in (
-        (r"://|www\.|data:", r"(?:https?://|www\.|data:image/)\S+"),
+        (r"://|www\.|data:", r"(?:(?:blob:)?https?://|www\.|data:image/)\S+"),
         (r"[/\\]", rf"(?<!\S)(?:\S*[/\\]\S*{_EXTENSION}\S*|[\w.-]+\.(?:com|net|org)/\S*)"),
-        (r"\.\w", r"^[\w.-]+\.(?:com|net|org)$"),
+        (r"\.\w", r"^[\w.-]+\.(?:com|net|org|info|co\.\w\w)$"),
+        (r"\d{4}", rf"^_?(?-i:[A-Z]{{2,4}})[_-]?\d{{4,}}(?=$|{_EXTENSION})"),
+        ("share|pin|cart", r"^(?:share (?:on|to|via) \w+|pin it|add to cart)$"),
         (r"[{%]", r"\$?\{\{?[\w .|$]*\}\}?|%\w+%"),
         ("<", r"</?(?:img|br|p|a|b|i|span|div)(?: [^<>]*)?/?>"),
-        ("stock|royalty|archivo|сток", rf"\b{_STOCK}\b{_NUMBER}"),
+        ("stock|royalty|archivo|сток", rf"(?:^an? |\b){_STOCK}\b(?: of\b)?{_NUMBER}"),
         (_AGENCY, rf"{_BEFORE_A_CREDIT}(?:{_AGENCY})\b(?:\.com)?{_NUMBER}{_AFTER_A_CREDIT}"),
-        (_AGENCY, rf"^(?:{_AGENCY})[ _-]?\d*(?=$|{_EXTENSION})"),
+        (_AGENCY, rf"^(?:{_AGENCY})[ _-]?(?:\d\w*)?(?=$|{_EXTENSION})"),
         (" of |/", rf"\b(?:{_PICTURE}|slide) #?\d+ (?:of|/) \d+(?= ?(?:$|[:|–—-]))"),
         ("click|tap ", rf"\b(?:click|tap)(?: here| (?:on )?(?:the )?{_PICTURE})? {_TO_ENLARGE}"),
         ("result|:", r"^(?:image (?:result for|may contain:)|file:)"),
@@ -52,7 +56,7 @@ _BETWEEN_KEYWORDS = re.compile("[,;|，、]")
 
 def useful_part(alt: str) -> str:
     """The text less its boilerplate. Empty for a file name, a stand-in or a row of keywords."""
-    text = " ".join(alt[:_LONGEST].split())
+    text = " ".join(html.unescape(alt[:_LONGEST]).split())
     cut, lower = text, text.lower()
     for clues, pattern in _BOILERPLATE:
         if clues.search(lower):
@@ -63,7 +67,7 @@ def useful_part(alt: str) -> str:
     if cut == text:
         return alt
     if _FILE_NAME.fullmatch(text):
-        cut = " ".join(word for word in re.split(r"[_+-]|%20", cut) if not _is_serial(word.strip()))
+        cut = " ".join(word for word in re.split("[ _+-]", unquote(cut)) if not _is_serial(word))
     cut = " ".join(_EMPTY_BRACKETS.sub("", cut).split())
     return cut.removesuffix(" .").replace(" ,", ",").strip(_LOOSE_MARKS)
 
@@ -94,9 +98,11 @@ def _is_keywords(text: str, words: list[str]) -> bool:
         return True
     if joining:
         return False
+    if selling and len(words) >= 10 and text.isascii():
+        return True
     repeats = max(Counter(word for word in words if len(word) > 2).values(), default=0)
     phrases = [phrase.split() for phrase in _BETWEEN_KEYWORDS.split(text) if phrase.strip()]
-    # A list of people or places has capitals.
-    common = sum(not phrase[0][0].isupper() for phrase in phrases)
+    # In a list of people, each has two words and a capital.
+    common = sum(len(phrase) == 1 or not phrase[0][0].isupper() for phrase in phrases)
     is_row = common >= 5 and sum(map(len, phrases)) <= 3 * len(phrases)
-    return is_row or (repeats >= 3 and 4 * repeats >= len(words) > 5)
+    return is_row or (repeats >= 3 and 4 * repeats >= len(words) > 6)

@@ -23,12 +23,13 @@ EMPTY = _words(
     your my goes here this that is has an a the of for to at in on by with and no not am pm
     stock royalty free copyright rights reserved all credit source id sku ref permalink
     advertisement ad ads sponsored details info lorem ipsum dolor sit amet object jpg jpeg png gif
+    design company front back side rear close home
     dsc dscn dscf dsci dcim mg imgp cimg pxl mp dji gopr mvimg hdr wa fb whatsapp
     bild bilder foto fotos abbildung vorschau vorschaubild unbenannt ohne titel kein keine
     beschreibung bildschirmfoto produktbild beitragsbild zum vergrößern klicken von
     imagen imágenes imagem imagens sin sem título descripción descrição miniatura captura pantalla
     tela producto produto disponible ampliar clic clique para de del la el
-    sans titre aucune vignette aperçu écran cliquez cliquer pour agrandir
+    sans titre aucune vignette aperçu écran à cliquez cliquer pour agrandir
     immagine immagini senza titolo anteprima afbeelding zdjęcie obraz obrazek obrázek kép kuva
     billede bilde resim görsel fotoğraf gambar ảnh hình εικόνα
     фото фотография изображение картинка рисунок снимок экрана без названия зображення из
