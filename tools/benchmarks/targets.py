@@ -20,6 +20,8 @@ _BEST, _FAST = "over the best stock peer", "fast=True over the best stock peer"
 _HELD, _RELEASE = "microseconds a sample", "over the release"
 _LIBRARIES, _LAST = "libraries over the release", "kernel over the last release"
 _BETTER = "over the better peer"
+_REACHES = "share of the junk that reaches a caption"
+_HARMED = "share of the good that is dropped or harmed"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
     Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.5),
@@ -40,6 +42,9 @@ TARGETS = (
     Target("Microseconds under the GIL, small", "gil", ("small, threads", _HELD), most=40),
     Target("Microseconds under the GIL, web", "gil", ("web, threads", _HELD), most=40),
     Target("GIL time, over the last release", "gil", ("small, over the last release",), most=0.5),
+    Target("Served images a second, over the last release", "server", ("over 0.2.0",), 2),
+    Target("Share of junk alt-text in captions", "names", ("held out, junk", _REACHES), most=0.1),
+    Target("Share of good alt-text lost", "names", ("held out, junk", _HARMED), most=0.05),
     Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),
 )
 
