@@ -137,6 +137,8 @@ static uint8_t *any_jpeg(int height, int width, unsigned long *size)
     for (int n = 0; n < jpeg.num_components; n++)
         jpeg.comp_info[n].h_samp_factor = chosen[2 * n],
         jpeg.comp_info[n].v_samp_factor = chosen[2 * n + 1];
+    jpeg_set_quality(&jpeg, between(1, 100), TRUE);
+    jpeg.optimize_coding = between(0, 1);
     jpeg.restart_interval = between(0, 1) * between(0, 9);
     if (!between(0, 2))
         jpeg_simple_progression(&jpeg);
@@ -169,6 +171,15 @@ static int decode_something(void)
     Workspace workspace = {0};
     Resampler *resample = between(0, 3) ? VECTORISED : resample_plain;
     bool is_done = decode_picture(data, size, plan, count, resample, &workspace, out, places);
+    /* What our reader of entropy data accepts, libjpeg's must read alike. Ours may decline
+     * more, but never a sound picture. */
+    workspace.is_plain = true;
+    bool is_done_plainly =
+        decode_picture(data, size, plan, count, resample, &workspace, early, places);
+    if (is_done ? !is_done_plainly || memcmp(out, early, places[count])
+                : is_done_plainly && !memcmp(data, whole, size))
+        abort();
+    workspace.is_plain = false;
     plan->stops_early = true;
     bool is_done_early =
         decode_picture(data, size, plan, count, resample, &workspace, early, places);

@@ -21,4 +21,5 @@ void release(Workspace *workspace)
         free(workspace->planes[n].bytes);
     }
     free(workspace->strips.bytes);
+    free(workspace->scan.bytes);
 }

@@ -204,7 +204,11 @@ static bool decode(Decoder *decoder, const uint8_t *data, size_t size, const Pla
     /* Only a file that has its end marker, so that a cut one is still found out. */
     if (plan->stops_early && data[size - 2] == 0xFF && data[size - 1] == JPEG_EOI)
         decoder->bands_needed = bands_needed(decoder);
-    if (!jpeg_start_decompress(jpeg) || !read_bands(decoder))
+    if (!jpeg_start_decompress(jpeg))
+        return false;
+    if (!workspace->is_plain)
+        use_own_huffman(jpeg, &workspace->scan);
+    if (!read_bands(decoder))
         return false;
     for (int n = 0; n < count; n++) {
         const Cut *cut = &plan->cuts[n];

@@ -72,7 +72,8 @@ typedef struct {
 } Buffer;
 
 typedef struct {
-    Buffer filters[3], planes[3], strips;
+    Buffer filters[3], planes[3], strips, scan;
+    bool is_plain; /* libjpeg reads all entropy data itself, for a comparison */
 } Workspace;
 
 /* Writes 3 x H x W bytes. False if memory ran out. With one plane the picture is grey. */
@@ -91,6 +92,11 @@ bool make_filter(Filter *filter, Buffer *buffer, Axis axis, int shrink, bool hal
  * the caller then leaves to the libraries. */
 bool decode_picture(const uint8_t *data, size_t size, const Plan *plan, int count,
                     Resampler *resample, Workspace *workspace, uint8_t *out, const int64_t *places);
+
+/* Once libjpeg has started on a scan, reads its data in libjpeg's place if it is of the usual kind.
+ */
+struct jpeg_decompress_struct;
+void use_own_huffman(struct jpeg_decompress_struct *jpeg, Buffer *buffer);
 
 /* For a picture as it is stored, which `turn` makes upright. */
 Cut draw_cut(int32_t height, int32_t width, Turn turn, const Framing *framing, uint64_t seed);

@@ -89,7 +89,7 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments)
         return NULL;
     Batch batch = {0};
     if (take_batch(&batch, payloads, &plans, &places, out.len)) {
-        Workspace workspace = {0};
+        Workspace workspace = {.is_plain = is_plain};
         Py_BEGIN_ALLOW_THREADS
         for (Py_ssize_t n = 0; n < batch.pictures; n++)
             batch.is_done[n] = decode_picture((uint8_t *)batch.payloads[n], (size_t)batch.sizes[n],
