@@ -102,7 +102,8 @@ def test_lightning_runs_compose_and_resumes_it_only_between_epochs(paths, tmp_pa
         fit_with_lightning(pipeline, [], tmp_path / "every_n_train_steps/step=4.ckpt")
 
 
-def test_the_trainer_resumes_from_every_checkpoint(paths, tmp_path):
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_the_trainer_resumes_from_every_checkpoint(lanes, paths, tmp_path):
     import transformers
 
     from streamshards.adapters.trainer import Trainer
@@ -129,9 +130,9 @@ def test_the_trainer_resumes_from_every_checkpoint(paths, tmp_path):
             gradient_accumulation_steps=2,
             use_cpu=True,
         )
-        Watching(transformers.GPT2LMHeadModel(config), args, loader=chain.loader()).train(
-            checkpoint
-        )
+        Watching(
+            transformers.GPT2LMHeadModel(config), args, loader=chain.loader(lanes=lanes)
+        ).train(checkpoint)
         return seen
 
     whole = train("whole")

@@ -15,12 +15,15 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from extensions import ByLength, Delay, Echo, KnownLines, Number, draw
-from helpers import gzipped, plain, save, tar, through_json
+from helpers import encode, gzipped, photo, plain, save, tar, through_json
 
 import streamshards as ss
 
 TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 30))
+PICTURE = encode(photo("chelsea").reduce(12))
+VIEWS = {"views": [ss.View(2, flip=0.5, jitter=0.8, blur=0.5)] * 2}
 
 
 class Chain:
@@ -118,6 +121,10 @@ def add_stage(rng, chain, kinds):
         texts = texts and [text for text in texts if not is_kept(text)]
     elif kind == "draw":
         pipeline = pipeline.map(draw, rng=True, may_drop=False)
+    elif kind == "torch":
+        pipeline = pipeline.map(lambda sample: sample | {"drawn": float(torch.rand(()))})
+    elif kind == "views":
+        pipeline = pipeline.map(lambda sample: sample | {"jpg": PICTURE}).decode_views(VIEWS)
     elif kind == "chunks":
         pipeline = pipeline.map(
             lambda samples, rngs: list(map(draw, samples, rngs)), rng=True, chunk=rng.randint(1, 9)
@@ -145,7 +152,7 @@ def add_stage(rng, chain, kinds):
 
 STAGES = [
     *["filter", "draw", "chunks", "flat_map", "delay", "reshuffle", "regroup"] * 2,
-    *["repeat", "repeat", "take", "number", "number", "echo", "sparse"],
+    *["repeat", "repeat", "take", "number", "number", "echo", "sparse", "torch", "views"],
 ]
 
 

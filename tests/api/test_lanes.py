@@ -87,6 +87,21 @@ def test_lanes_that_have_ended_their_epoch_join_others_that_have_not(shards, opt
         assert plain(list(loader)) == plain(list(whole))
 
 
+def test_accelerates_checkpoints_carry_the_lanes(shards, tmp_path):
+    from accelerate import Accelerator
+
+    from streamshards.adapters.accelerate import Resumable
+
+    pipeline, accelerator = shards.shuffle(4).batch(2), Accelerator(cpu=True)
+    with pipeline.loader(lanes=4) as loader:
+        accelerator.register_for_checkpointing(batches := Resumable(loader))
+        first = list(itertools.islice(batches, 4))
+        accelerator.save_state(tmp_path / "saved")
+        loader.set_epoch(1)
+        accelerator.load_state(tmp_path / "saved")
+        assert plain(first + list(batches)) == plain(run(pipeline, lanes=4))
+
+
 def test_another_number_of_lanes_is_a_rescale(shards):
     pipeline = shards.shuffle(4).batch(2)
     first, state = stopped(pipeline, 5, lanes=4)

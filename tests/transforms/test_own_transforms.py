@@ -168,6 +168,13 @@ def test_a_function_without_a_return_is_named(stage, options):
         assert run(getattr(ss.samples(ROWS), stage)(forgetful).batch(8), **options) == []
 
 
+def test_a_missing_return_is_named_behind_a_cache_and_in_a_transform(tmp_path):
+    with pytest.warns(UserWarning, match="dropped all 100"):
+        run(ss.samples(ROWS).map(lambda sample: None).cache(tmp_path, shards=1))
+    with pytest.raises(ss.StreamShardsError, match="transform returned None"):
+        run(PICTURES.decode_image(8, transform=lambda picture: None), on_error="skip")
+
+
 def test_a_long_stream_does_not_wait_for_its_end_to_say_so():
     with pytest.raises(UserWarning, match="lack a return"):
         run(ss.samples(ROWS).repeat().map(lambda sample: None), workers=0)

@@ -107,6 +107,9 @@ class Cached(Transform):
     def items_at_once(self) -> int:
         return max((stage.items_at_once for stage in self.inner), default=1)
 
+    def forgotten(self, items: Chunk) -> int:
+        return max((stage.forgotten(items) for stage in self.inner), default=0)
+
     def files_read(self, item: Item) -> list[str]:
         manifest = [item.url] if item.line else []
         return manifest + [path for stage in self.inner for path in stage.files_read(item)]

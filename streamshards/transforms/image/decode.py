@@ -219,7 +219,10 @@ class DecodeImage(Transform):
             return [self._transformed(each, context._replace(wants_rows=False)) for each in image]
         assert self.transform
         result = self.transform(pillow.picture_of(array_of(image)))
-        if not isinstance(result, Image.Image) or not (self.size or self.buckets):
+        is_cropped = bool(self.size or self.buckets)
+        if result is None and is_cropped:
+            raise ConfigError("the transform returned None. Does it lack a return?")
+        if not isinstance(result, Image.Image) or not is_cropped:
             return result
         planes = pillow.planes_of(result)
         return rows_of(planes[np.newaxis])[0] if context.wants_rows else torch.from_numpy(planes)

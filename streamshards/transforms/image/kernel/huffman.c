@@ -168,7 +168,8 @@ static uint8_t *take_data(struct jpeg_source_mgr *source, uint8_t *out)
 
 void use_own_huffman(struct jpeg_decompress_struct *jpeg, Buffer *buffer)
 {
-    if (jpeg_has_multiple_scans(jpeg) || jpeg->arith_code || jpeg->restart_interval)
+    bool has_whole_blocks = !jpeg_has_multiple_scans(jpeg) && jpeg->Se == DCTSIZE2 - 1;
+    if (!has_whole_blocks || jpeg->arith_code || jpeg->restart_interval)
         return;
     Scan *scan = reserve(buffer, sizeof(Scan) + jpeg->src->bytes_in_buffer + LONGEST_MCU);
     uint8_t *end = scan ? take_data(jpeg->src, scan->data) : NULL;
