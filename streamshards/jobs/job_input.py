@@ -107,7 +107,7 @@ class JobInput:
         digests: dict[str, str] = {}
 
         def note(entry: Entry) -> bool:
-            digests.setdefault(entry.key, sample_digest(entry.sample or {}))
+            digests.setdefault(entry.key, sample_digest(entry))
             return False
 
         with self.loader([shard], lambda _: note, seed=0, workers=0) as loader:

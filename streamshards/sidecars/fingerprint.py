@@ -11,6 +11,7 @@ from ..core.limits import Limits
 from ..core.url_identity import url_identity
 from ..io.content_digests import START_BYTES, digest, ends_digest, file_stamp, tar_digest
 from ..sources.job_shards import JobShard
+from ..sources.parts.seeking import Entry
 
 
 class ShardReader(Protocol):
@@ -98,10 +99,10 @@ def source_digest(shard: JobShard) -> str | None:
     return digest(os.fsencode(url_identity(shard.url) if shard.is_tar else shard.name))
 
 
-def sample_digest(sample: Mapping[str, Any]) -> str:
+def sample_digest(entry: Entry) -> str:
     total = hashlib.sha256()
-    for field, data in sorted(sample.items(), key=lambda pair: str(pair[0])):
-        if field not in ("__key__", "__url__"):
+    for field, data in sorted((entry.sample or {}).items(), key=lambda pair: str(pair[0])):
+        if field not in ("__key__", "__url__", *entry.of_url):
             for part in _bytes_in(data):
                 total.update(ascii((field, len(part))).encode())
                 total.update(part)

@@ -70,7 +70,8 @@ class ImageFolder(Source):
             )
             folder = copy.copy(self)
             folder._metadata = FolderMetadata([])
-        return Pieces(_Buckets(folder, *known_counts(self.parts(), known)), {"kind": "images"})
+        buckets = _Buckets(folder, *known_counts(self.parts(), known))
+        return Pieces(buckets, {"kind": "images"}, is_fixed=True)
 
     def sample(self, key: str) -> dict[str, Any] | Exception:
         sample: dict[str, Any] = {"__key__": key, "__url__": self._folder}

@@ -127,7 +127,7 @@ class _EntryMaker(NamedTuple):
         key = row.get(self.key, self.of_folders.get(self.key)) if self.key else number
         has_key = isinstance(key, str | int)
         entry = Entry(number, str(key if has_key else number), None)
-        entry.cursor = 0, number, 0
+        entry.cursor, entry.of_url = (0, number, 0), self.of_folders
         try:
             for name in self.files:
                 row[name] = _content(name, row[name])

@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import encode, flat, job_status, keys, resumed, rows_in, run, save, stopped
+from helpers import encode, flat, job_status, keys, pair, resumed, rows_in, run, save, stopped
 
 import streamshards as ss
 
@@ -180,3 +182,36 @@ def test_metadata_does_not_change_what_a_saved_state_knows_of_a_folder(tmp_path)
     )
     rest = resumed(ss.source(ss.ImageFolder(tmp_path)).shuffle(3), state)
     assert len({*keys(given), *keys(rest)}) == 9 and all("json" in sample for sample in rest)
+
+
+def test_ranks_that_cut_a_growing_folder_differently_do_not_both_go_on(tmp_path, out):
+    def meanwhile():
+        for n in range(6, 24):
+            add(tmp_path / "photos", f"{n}.png")
+        caption(tmp_path / "photos", out, rank=1, world_size=2)
+
+    for n in range(6):
+        add(tmp_path / "photos", f"{n}.png")
+    (slow := Noting()).load = meanwhile
+    with pytest.raises(ss.ConfigError, match="changed while the job's ranks were starting"):
+        ss.caption(tmp_path / "photos", out, model=slow, rank=0, world_size=2, progress=False)
+    caption(tmp_path / "photos", out, rank=0, world_size=2)
+    assert len(rows_in(out)) == 24
+
+
+def test_a_parquet_file_is_known_by_its_rows_and_its_failure_is_listed(tmp_path, out):
+    ss.export(ss.shards(save(tmp_path / "0.tar", pair("a"))), tmp_path / "t", format="parquet")
+    table = (tmp_path / "t/table.parquet").read_bytes()
+
+    def job(*paths):
+        rows = ss.parquet(paths).batch(1)
+        return ss.annotate(rows, lambda _: {"n": [1]}, out, progress=False)
+
+    job(save(tmp_path / "plain/0.parquet", table))
+    moved = save(tmp_path / "data/label=cat/0.parquet", table)
+    assert job(moved).already_done == 1
+    with pytest.raises(ss.JobError):
+        job(moved, save(tmp_path / "data/label=cat/1.parquet", b"junk"))
+    assert list(job_status(out)["failed"]) == ["1"]
+    pq.write_table(pa.table({"key": ["other"]}), tmp_path / "plain/0.parquet")
+    assert "has changed" in job_status(out)["unsound"]["0"]

@@ -22,6 +22,7 @@ ON_THE_CPU = (
     "stores",
     "shapes",
     "curating",
+    "export",
     "cache",
     "caption",
     "server",

@@ -190,8 +190,11 @@ def _by_key(name: str, column: Any, keys: list[str]) -> list[tuple[str, Any]]:
             f"the column {name!r} must have a value for each of the batch's {len(keys)} "
             f"samples, and it is {reprlib.repr(column)}"
         )
-    # One copy from a GPU, and not one for each sample.
-    return list(zip(keys, column.cpu() if isinstance(column, torch.Tensor) else column))
+    if isinstance(column, torch.Tensor):
+        column = column.cpu()  # in one copy, and not one for each sample
+    elif isinstance(getattr(column, "dtype", None), np.dtype):
+        column = np.asanyarray(column)  # a Series would hand its values out without their dtype
+    return list(zip(keys, column))
 
 
 def _plain(value: Any, column: str, takes_bytes: bool) -> Any:

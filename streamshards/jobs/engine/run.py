@@ -91,6 +91,7 @@ class _RankRun:
         folder, share, options = self._folder, self._share, self._plan.options
         if share.shards:
             folder.claim(options.overwrite)
+            self._plan.input.source.check_cut(folder.shard_names.listed())
             folder.shard_names.enrol(self._everything, share.in_array)
             folder.remove_temporaries()
         if share.in_array and len(self._everything) > 1:

@@ -186,11 +186,12 @@ class StoredShard(ShardWriter):
         self.rows, self.counts = 0, Counter[str]()
         self.flags: dict[str, dict[str, int]] = {}
         self._loose: dict[str, str | None] = {}
+        self._found: dict[str, set[str]] = {}  # the files that were in their way
         self._lock = contextlib.ExitStack()
 
     def wants(self, entry: Entry) -> bool:
         if entry.key not in self.met:
-            self.met[entry.key] = None if self._stamp else sample_digest(entry.sample or {})
+            self.met[entry.key] = None if self._stamp else sample_digest(entry)
         return True
 
     def begin(self) -> Outcome | None:
@@ -208,14 +209,16 @@ class StoredShard(ShardWriter):
     def skip(self, key: str, stage: str, reason: str) -> None:
         self.reading.skipped.append(Skip("", key, stage, reason))
 
-    def write_loose(self, contents: Mapping[str, bytes]) -> None:
-        """Further files of the shard, by their paths in the folder."""
-        folder = self.plan.folder
+    def write_loose(self, inside: str, contents: Mapping[str, bytes]) -> None:
+        """Further files of the shard, by their names in a subfolder."""
+        folder, contents = self.plan.folder, {f"{inside}/{x}": y for x, y in contents.items()}
         with folder.writing(one_shard=True):
-            for (path, data), is_there in zip(contents.items(), folder.path.states([*contents])):
+            if inside not in self._found:
+                self._found[inside] = {f"{inside}/{x}" for x in (folder.path / inside).below()}
+            for path, data in contents.items():
+                if path in self._found[inside]:
+                    self.files.make_room(path, digest(data))
                 self._loose[path] = digest(data)
-                if is_there:
-                    self.files.replace(path, self._loose[path])
             self.journal.announce(list(contents))
             self.journal.flush()
             for path, data in contents.items():

@@ -7,6 +7,7 @@ from typing import Any
 from ...api.pipeline import Pipeline
 from ...core.masking import mask
 from ...sources.job_shards import JobShard
+from ...sources.parts.seeking import Entry
 from ..job_input import JobInput
 from .calls import COUNT, Caller, keys_of
 from .options import RunOptions
@@ -19,6 +20,11 @@ class _TriedShard(ShardWriter):
     def __init__(self, shard: JobShard, call: Caller) -> None:
         super().__init__(shard)
         self._call, self.rows = call, list[dict[str, Any]]()
+        self._places: dict[str, int] = {}
+
+    def wants(self, entry: Entry) -> bool:
+        self._places.setdefault(entry.key, len(self._places))
+        return True
 
     def add(self, batch: Any) -> None:
         rows = [{"__key__": key, "__url__": mask(self.shard.url)} for key in keys_of(batch)]
@@ -29,6 +35,7 @@ class _TriedShard(ShardWriter):
             row |= {"__skipped__": ": ".join(skip)} if skip else results.rows[row["__key__"]]
 
     def finish(self) -> Outcome:
+        self.rows.sort(key=lambda row: self._places.get(row["__key__"], 0))
         return Outcome(self.shard)
 
 

@@ -115,7 +115,7 @@ class _ExportedShard(StoredShard):
         self.counts.update(skip.reason for skip in skipped[:3])
 
     def _unique(self, key: str, name: str, other: Callable[[], str]) -> str:
-        """`name`, unless an earlier key has it in any letter case that this format confuses."""
+        """`name`, unless an earlier key has it. Some file systems ignore letter case."""
         if key in self._keys:
             raise BadData(f"an earlier sample of the shard has the key {key!r} too")
         fold = str if isinstance(self, _Tar) else str.lower
@@ -164,6 +164,10 @@ class _Table(_ExportedShard):
 
 
 class _LooseFiles(_ExportedShard):
+    @property
+    def _inside(self) -> str:
+        return self._sink.loose(shard_path(self.shard.name))
+
     def encode(self, sample: Mapping[str, Any]) -> tuple[bytes, dict[str, bytes]]:
         contents, loose, key = self._contents, self._sink.loose, str(sample["__key__"])
         (extension, picture), text = contents.picture(sample), contents.caption(sample)
@@ -172,14 +176,13 @@ class _LooseFiles(_ExportedShard):
         has_ending = key.lower().endswith(f".{extension}")  # as the keys of loose images do
         stem = loose(file_name(key[: -len(extension) - 1] if has_ending else key))
         stem = self._unique(key, stem, lambda: loose(file_name(key, hashed=True)))
-        path = f"{loose(shard_path(self.shard.name))}/{stem}"
-        files = {f"{path}.{extension}": picture}
+        files = {f"{stem}.{extension}": picture}
         if self._sink.format == "files":
-            files[f"{path}.txt"] = text.encode(errors="replace")
-        return _line(row | {"file_name": f"{path}.{extension}", "text": text}), files
+            files[f"{stem}.txt"] = text.encode(errors="replace")
+        return _line(row | {"file_name": f"{self._inside}/{stem}.{extension}", "text": text}), files
 
     def write(self, encoded: list[tuple[bytes, dict[str, bytes]]]) -> None:
-        self.write_loose({path: data for _, files in encoded for path, data in files.items()})
+        self.write_loose(self._inside, {x: files[x] for _, files in encoded for x in files})
         self.output.write(b"".join(line for line, _ in encoded))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -100,25 +101,21 @@ class ShardFiles:
     def set_aside(self) -> None:
         """Takes the output away. What is not as the job wrote it moves to `kept/`."""
         record = self.sound_record()
-        files = {self.path: "a stranger's"} | (record.files(self.name) if record else {})
-        is_untouched = False
+        own, is_untouched = record.files(self.name) if record else {}, False
         with contextlib.suppress(BadData):
             is_untouched = bool(record and record.stamp and record.stamp == self.stamp(record))
+        paths = self._inside({self.path: None, **own})
         # The record goes last, so that no output is left without one.
-        for path in self._inside(files):
-            if is_untouched and record and path != self.path:
-                (self.folder / path).remove()
-            elif not (self.folder / path).is_file():
-                continue
-            elif files[path] is None or path.startswith(RECORDS):
+        for path in itertools.compress(paths, self.folder.states(paths)):
+            if path.startswith(RECORDS) or (path in own and (is_untouched or own[path] is None)):
                 (self.folder / path).remove()
             else:
-                self.replace(path, files[path])
+                self.make_room(path, own.get(path))
         if self.has("done"):
             self._own("done").remove()
 
-    def replace(self, path: str, harmless: str | None) -> None:
-        """Makes room at the path. A file whose digest is not `harmless` is kept."""
+    def make_room(self, path: str, harmless: str | None) -> None:
+        """Removes the file if its digest is `harmless`, and else moves it to `kept/`."""
         with contextlib.suppress(FileNotFoundError):  # another rank has just done so
             if (found := self._digest(path)) == harmless:
                 return (self.folder / path).remove()
@@ -153,7 +150,7 @@ class ShardFiles:
 
     def fail(self, shard: JobShard, reason: str, opened: bool = True) -> None:
         """`opened` tells whether any of it could be read."""
-        stamp = file_stamp(shard.file) if shard.file else None
+        stamp = file_stamp(local_path(shard.url) or "")
         content = {"shard": mask(shard.url), "reason": reason, "opened": opened}
         # The name may be what is at fault, and then the run's own report has to do.
         with contextlib.suppress(FileExistsError, NotADirectoryError, IsADirectoryError):
@@ -168,7 +165,7 @@ class ShardFiles:
         if failure is None:
             return None
         stamp = file_stamp(local_path(failure["shard"]) or "")
-        if stamp and (failure.get("stamp") or stamp.text) != stamp.text:
+        if stamp and failure.get("stamp", stamp.text) != stamp.text:
             return None
         return {"shard": failure["shard"], "reason": failure["reason"]}
 

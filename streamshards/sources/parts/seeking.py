@@ -5,7 +5,7 @@ import functools
 import warnings
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from ...contracts.source import Source
@@ -30,13 +30,14 @@ Wanted: TypeAlias = Callable[[int, int], bool]
 class Entry:
     """A sample as it is read. `sample` is None if it is not wanted, and `size` is its bytes."""
 
-    __slots__ = ("cursor", "key", "met", "number", "problem", "sample", "size")
+    __slots__ = ("cursor", "key", "met", "number", "of_url", "problem", "sample", "size")
     cursor: Cursor
 
     def __init__(self, number: int, key: str, sample: dict[str, Any] | None) -> None:
         self.number, self.key, self.sample = number, key, sample
         self.problem: str | Exception | None = None
         self.met = self.size = 0
+        self.of_url: Collection[str] = ()  # fields that come from the part's URL, not its content
 
 
 Entries: TypeAlias = Generator[Entry | ShardError, None, None]
@@ -85,6 +86,9 @@ class SeekingSource(Source):
     def job_shards(self) -> list[JobShard]:
         urls = list(map(str, self.urls))
         return with_distinct_names(map(JobShard, urls, shortest_names(urls), range(len(urls))))
+
+    def check_cut(self, known: Sequence[str]) -> None:
+        """Raises if a job's folder has by now been begun with other shards of this data."""
 
     def version(self, shard: JobShard) -> str | None:
         """Stays the same while the shard does. None if only reading it can tell."""
