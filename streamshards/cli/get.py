@@ -19,7 +19,7 @@ from ..api.lookup import lookup
 from ..api.starters import list_data, shards_or_tables
 from ..core.errors import BadData, ConfigError, StreamShardsError
 from ..core.masking import mask
-from ..core.members import find_field, missing
+from ..core.members import find_field, missing, with_lists_spread
 from ..core.urls import is_table_name
 from ..io.output.atomic import atomic_file, local_output
 from ..io.output.file_names import file_name
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sample = _find(options)
+    sample = with_lists_spread(_find(options))
     members = {name: _bytes_of(value) for name, value in sample.items() if name[:2] != "__"}
     if options.field:
         if (field := find_field(members, options.field)) is None:

@@ -12,7 +12,7 @@ from ..core.errors import BadData, ConfigError, import_extra
 from ..core.limits import Limits
 from ..core.members import find_field
 from ..io.output.atomic import json_bytes
-from ..io.tables import check_columns
+from ..io.tables import check_columns, values_of
 from ..io.text import decode_text, parse_json, refuse_repeated_keys, refuse_repeats
 
 Rows: TypeAlias = dict[str, dict[str, Any]]
@@ -146,7 +146,11 @@ def _load_table(data: bytes, selection: Selection) -> dict[Any, Any]:
         check_columns(wanted := list(dict.fromkeys([key, *selection.kept_among(names)])), names)
         table = file.read(wanted, use_threads=False)  # Arrow's threads would not survive a fork
         note = json.loads((table.schema.metadata or {}).get(_NOTE, b"{}"))
-        columns = table.to_pydict()
+        columns = {name: values_of(table[name]) for name in wanted}
+        for name, values in columns.items():
+            if BadData in (kinds := list(map(type, values))):
+                row = kinds.index(BadData)
+                raise BadData(f"row {row} cannot be read in the column {name!r}: {values[row]}")
         for name in columns.keys() & note.get("json", ()):
             columns[name] = [None if text is None else json.loads(text) for text in columns[name]]
         for name in columns.keys() - {key} if selection.arrays else ():

@@ -184,3 +184,7 @@ def test_pictures_in_a_list_column(chat, tmp_path, cli):
     assert cli("verify", "0.parquet", "--json")["samples"] == 2
     cli("preview", "0.parquet")
     assert (tmp_path / "preview.html").read_text().count("<img") == 3
+    assert cli("get", "0.parquet", "1", "--json")["fields"]["images.1"]["bytes"] > 100
+    cli("export", "0.parquet", "--out=new")
+    one, two = run(ss.shards("new"))
+    assert one["images.jpg"] == two["images.0.jpg"] == two["images.1.jpg"] == picture["bytes"]

@@ -10,7 +10,15 @@ from PIL import Image
 from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.masking import mask
-from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, NUMBER_FIELDS, image_fields, kind_of
+from ...core.members import (
+    ARRAY_FIELDS,
+    IMAGE_FIELDS,
+    NUMBER_FIELDS,
+    image_fields,
+    kind_of,
+    only_picture,
+    with_lists_spread,
+)
 from ...io.text import parse_json
 from ...sidecars.rows import FLAGS
 from ...transforms.containers import is_array
@@ -42,7 +50,7 @@ class Contents(NamedTuple):
     def members(self, sample: Mapping[str, Any]) -> dict[str, bytes]:
         """Bytes stay as they are. Fields that have no extension go into the JSON member."""
         members, added = {}, {}
-        for field, value in sample.items():
+        for field, value in with_lists_spread(sample).items():
             if extension := _extension(field, value):
                 members[extension] = encoded(extension, value)
             elif not field.startswith("__"):
@@ -59,7 +67,7 @@ class Contents(NamedTuple):
         """Its extension and its bytes."""
         if len(found := image_fields(sample)) > 1:
             raise BadData(f"it has the pictures {found}; keep() one of them, or export to tars")
-        value = sample[field := image_field(dict(sample), None)]
+        value = only_picture(sample[field := image_field(dict(sample), None)])
         if not (name := _extension(field, value)):
             raise BadData(f"its {field!r} is a {type(value).__name__}, and not one picture")
         return kind_of(name), encoded(name, value)
@@ -77,7 +85,7 @@ class Contents(NamedTuple):
         record = sample.get("json")
         record = parse_json(record, self.limits) if isinstance(record, bytes) else record
         row |= {x: record[x] for x in record if x not in row} if isinstance(record, dict) else {}
-        for field, value in sample.items():
+        for field, value in with_lists_spread(sample).items():
             if isinstance(value, bytes):
                 row |= {field: as_text(value)} if kind_of(field) in ("txt", "cls") else {}
             elif field != "json" and field[:2] != "__" and not _is_bulky(value):

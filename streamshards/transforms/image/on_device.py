@@ -12,6 +12,7 @@ from PIL import Image
 
 from ...contracts.transform import StageContext
 from ...core.errors import BadData, ConfigError, describe, import_extra
+from ..codec_library import check_jpeg_decoder
 from ..to_device import move
 from . import jpeg, resize
 from .decode import DecodeImage
@@ -33,8 +34,7 @@ class DecodeImageOnDevice(DecodeImage):
         super().__post_init__()
         if self.transform or self.fast:
             raise ConfigError("device= goes with neither transform= nor fast=")
-        if not hasattr(import_extra("torchcodec.decoders", "gpu"), "decode_jpeg"):
-            raise ConfigError("decode_image(device=...) needs torchcodec 1.0 or later")
+        check_jpeg_decoder()
 
     @property
     def target(self) -> str:
