@@ -60,18 +60,21 @@ def ends_digest(path: str) -> str | None:
         return None
 
 
-def tar_digest(path: str, limits: Limits, most: int | None = None) -> str | None:
-    """Of the tar in a regular file, however it is compressed, or of its first `most` bytes."""
-    total, left = hashlib.sha256(), most
+def tar_digests(path: str, limits: Limits, to_the_end: bool) -> tuple[str | None, str | None]:
+    """Of the start of the tar in a regular file, however it is compressed, and of all of it."""
+    total, start, size = hashlib.sha256(), None, 0
     try:
         with contextlib.closing(LocalStream(path, 0)) as file:
             for block in _unpacked(file, limits):
-                total.update(block[:left])
-                if left is not None and (left := left - len(block)) <= 0:
-                    break
+                if start is None and size + len(block) >= START_BYTES:
+                    (start := total.copy()).update(block[: START_BYTES - size])
+                    if not to_the_end:
+                        break
+                total.update(block)
+                size += len(block)
     except OSError:
-        return None
-    return total.hexdigest()[:16]
+        return None, None
+    return (start or total).hexdigest()[:16], total.hexdigest()[:16] if to_the_end else None
 
 
 def remote_version(url: str, timeout: float) -> str | None:

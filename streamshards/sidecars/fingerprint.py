@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from ..core.limits import Limits
 from ..core.url_identity import url_identity
-from ..io.content_digests import START_BYTES, digest, ends_digest, file_stamp, tar_digest
+from ..io.content_digests import digest, ends_digest, file_stamp, tar_digests
 from ..sources.job_shards import JobShard
 from ..sources.parts.seeking import Entry
 
@@ -48,7 +48,7 @@ class Fingerprint:
         )
         if (path := shard.file) is None:
             return found
-        start, whole = (tar_digest(path, reader.limits, most) for most in (START_BYTES, None))
+        start, whole = tar_digests(path, reader.limits, to_the_end=True)
         return dataclasses.replace(found, start=start, whole=whole)
 
     def compare(
@@ -88,8 +88,11 @@ class Fingerprint:
             return False
         if ends != self.source and path.endswith(".tar") and made_from.endswith(".tar"):
             return True
-        known, most = (self.whole, None) if to_the_end else (self.start, START_BYTES)
-        return bool(known) and tar_digest(path, limits, most) not in (None, known)
+        known = self.whole if to_the_end else self.start
+        return bool(known) and tar_digests(path, limits, to_the_end)[to_the_end] not in (
+            None,
+            known,
+        )
 
 
 def source_digest(shard: JobShard) -> str | None:

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ from helpers import BLUE, RED, ROOT, gzipped, make_shards, pair, piped, run, sav
 
 import streamshards as ss
 from streamshards.cli import main
+from streamshards.io.content_digests import tar_digests
 from streamshards.sidecars import rows as row_files
 from streamshards.transforms.tables import open_files
 
@@ -113,3 +115,12 @@ def test_the_files_of_finished_shards_are_let_go(many, tmp_path):
     with ss.shards(tmp_path / "data").join(tmp_path / "out").loader(workers=0) as loader:
         assert [len(list(loader)) for _ in range(3)] == [600] * 3
     assert len(many) == 450
+
+
+@pytest.mark.parametrize("size", [1000, 16 << 20, (17 << 20) + 5])
+def test_the_digests_of_a_tar_are_those_that_records_hold(tmp_path, size):
+    data = b"x" * 257 + b"ustar" + os.urandom(size - 262)
+    start, whole = (hashlib.sha256(each).hexdigest()[:16] for each in (data[: 16 << 20], data))
+    path = save(tmp_path / "0.tar", data)
+    assert tar_digests(path, ss.Limits(), to_the_end=True) == (start, whole)
+    assert tar_digests(path, ss.Limits(), to_the_end=False) == (start, None)

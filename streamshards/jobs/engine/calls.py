@@ -184,6 +184,8 @@ def _part(value: Any, half: slice, size: int) -> Any:
 
 
 def _by_key(name: str, column: Any, keys: list[str]) -> list[tuple[str, Any]]:
+    if type(column) is list and len(column) == len(keys):  # the usual one, for each sample served
+        return list(zip(keys, column))
     is_column = isinstance(column, Sized) and getattr(column, "ndim", 1) > 0
     if not is_column or isinstance(column, str | bytes | Mapping | set) or len(column) != len(keys):
         raise ConfigError(
