@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     if not groups:
         raise ConfigError(f"{options.folder} holds no image; --all packs other files")
     for files in groups.values():
-        _refuse_pointers(files.values())
+        _check_files(files.values())
 
     def samples() -> Iterator[dict[str, Any]]:
         for key in common.progress(sorted(groups, key=natural_order), options, "samples"):
@@ -127,11 +127,13 @@ def _middle_of(path: str) -> list[str]:
     return os.path.basename(path).split(".")[1:-1]
 
 
-def _refuse_pointers(paths: Iterable[str]) -> None:
+def _check_files(paths: Iterable[str]) -> None:
     for path in paths:
         try:
             with open(path, "rb", buffering=0) as file:
                 refuse_lfs_pointer(file.read(64))
+                if (size := file.seek(0, os.SEEK_END)) > DEFAULT_LIMITS.member_bytes:
+                    raise BadData(f"it has {size:,} bytes, which is too many for a member")
         except BadData as error:
             raise ConfigError(f"{path}: {error}") from None
 

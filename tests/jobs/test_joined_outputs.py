@@ -124,3 +124,11 @@ def test_the_digests_of_a_tar_are_those_that_records_hold(tmp_path, size):
     path = save(tmp_path / "0.tar", data)
     assert tar_digests(path, ss.Limits(), to_the_end=True) == (start, whole)
     assert tar_digests(path, ss.Limits(), to_the_end=False) == (start, None)
+
+
+def test_a_huge_side_file_or_file_to_pack_is_refused_unread(paths, tmp_path, cli):
+    for path in (save(tmp_path / "side/0.json", b"{}"), save(tmp_path / "photos/a.jpg", b"x")):
+        os.truncate(path, 3 << 30)
+    with pytest.raises(ss.SampleError, match="0.json has 3,221,225,472 bytes.*member_bytes"):
+        run(ss.shards(paths[0]).join("side"))
+    assert "too many for a member" in cli("pack", "photos", "--out", "packed", code=2)

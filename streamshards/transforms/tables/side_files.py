@@ -142,6 +142,9 @@ class SideFiles:
         paths, state = self._look(url, salt)
         if state is None:
             raise NoSideFile(f"there is no {self.name(url)} for this shard")
+        if state.size > (limits := self._limits).member_bytes * len(paths):
+            what = f"{self.name(url)} has {state.size:,} bytes"
+            raise BadData(limits.refusal("member_bytes", what))
         self._check_shard(paths[0], url, state)
         key = self._found[url], state
         records = self._parsed.get(key, state.size, lambda: self._parse(paths), salt)
