@@ -18,6 +18,7 @@ from typing import Any
 
 from ..api.writer import write
 from ..core.errors import BadData, ConfigError
+from ..core.limits import DEFAULT_LIMITS
 from ..core.members import fields_of, image_fields
 from ..io.listing import natural_order, walk
 from ..io.text import refuse_lfs_pointer
