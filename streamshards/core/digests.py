@@ -119,13 +119,15 @@ def settings_of(thing: Any, *methods: str) -> list[Any]:
 
 
 def constants_of(function: Any) -> list[Any]:
-    """The plain values that a function's own code spells out, or takes from global variables."""
+    """The names and plain values in a function's own code, and in the globals that it uses."""
     if not isinstance(function, types.FunctionType):
         return []
     code, plain = function.__code__, (str, int, float, tuple, set, frozenset)
     found = (function.__globals__.get(name) for name in code.co_names)
     constants = (each for each in code.co_consts if each is not function.__doc__)
-    return settings_of([each for each in (*constants, *found) if isinstance(each, plain)])
+    return settings_of(
+        [each for each in (code.co_names, *constants, *found) if isinstance(each, plain)]
+    )
 
 
 def _entries(array: Any) -> list[Any]:

@@ -55,7 +55,8 @@ class Fingerprint:
         self, made_from: str, shard: JobShard, reader: ShardReader, thorough: bool
     ) -> Comparison:
         """Only if `thorough` is a shard that states no version read again."""
-        if not shard.reads_once and not shard.file and source_digest(shard) != self.source:
+        is_url = shard.is_tar and not shard.reads_once and not shard.file
+        if is_url and source_digest(shard) != self.source:
             return Comparison("differs")
         version = None if shard.reads_once else reader.version(shard)
         if version is not None and version == self.version:

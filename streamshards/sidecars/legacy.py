@@ -86,7 +86,7 @@ def compare(fingerprint: Fingerprint, shard: JobShard, reader: ShardReader) -> C
     if shard.reads_once:
         return Comparison("unknown")
     if fingerprint.reading is not None:  # an export's
-        now = source_digest(shard), reader.version(shard)
+        now = source_digest(shard) if shard.is_tar else fingerprint.source, reader.version(shard)
         return Comparison("same" if now == (fingerprint.source, fingerprint.version) else "differs")
     if first_source_digest(shard) not in (None, fingerprint.source):
         return Comparison("differs")

@@ -26,13 +26,15 @@ class FolderMetadata:
 
     def __init__(self, paths: list[str]) -> None:
         self.problems: list[str] = []
+        self.unreadable: list[str] = []  # the problems of whole files
         self.used: set[str] = set()
         self._rows: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
         for path in paths:
             try:
                 self._read(path)
             except BadData as error:
-                self.problems.append(f"{path}: {error}")
+                self.unreadable.append(f"{path}: {error}")
+        self.problems += self.unreadable
 
     def record(self, paths: Iterable[str]) -> dict[str, Any]:
         """Of a sample's files. Where a file's rows differ, as with several captions, lists."""

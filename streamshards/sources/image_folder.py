@@ -46,7 +46,7 @@ class ImageFolder(Source):
         unused = self._metadata.rows_beyond(os.path.join(self._folder, path) for path in paths)
         if problems := self._metadata.problems + [f"{place} is not there" for place in unused]:
             shown = printable("; ".join(problems[:_SHOWN_PROBLEMS]))
-            log.warning("%d rows of metadata are left out: %s", len(problems), shown)
+            log.warning("metadata is left out in %d places: %s", len(problems), shown)
 
     def parts(self) -> list[str]:
         return [self._folder]
@@ -62,10 +62,12 @@ class ImageFolder(Source):
 
     def for_job(self, known: Sequence[str], is_older: bool) -> Pieces:
         folder = self
+        if self._metadata.unreadable and not is_older:
+            raise ConfigError(f"{self._metadata.unreadable[0]}. Mend that file, or move it away")
         if is_older and self._metadata.used:
             log.warning(
-                "an earlier release began this job without %s, so it goes on without it. A job in "
-                "a new folder reads it, and so does an export with --overwrite",
+                "an earlier release began this job without %s, so it goes on without it, unless it "
+                "is an export with --overwrite. A job in a new folder reads it",
                 printable(min(self._metadata.used)),
             )
             folder = copy.copy(self)

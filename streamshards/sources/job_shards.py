@@ -42,8 +42,11 @@ class JobShard(NamedTuple):
 
     def other_names(self) -> list[str]:
         """What it is called when it is found through other folders, the longest first."""
-        parts = name_parts(self.url) if self.is_tar else []
-        names = ("/".join(parts[start:]) for start in range(len(parts)))
+        url, ending = self.url, ""
+        if not self.is_tar and PIECE_MARK in url and PIECES in self.name:
+            url, ending = url.rpartition(PIECE_MARK)[0], self.name[self.name.rindex(PIECES) :]
+        parts = name_parts(url)
+        names = ("/".join(parts[start:]) + ending for start in range(len(parts)))
         return [name for name in names if name != self.name]
 
 

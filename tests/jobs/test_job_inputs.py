@@ -215,3 +215,30 @@ def test_a_parquet_file_is_known_by_its_rows_and_its_failure_is_listed(tmp_path,
     assert list(job_status(out)["failed"]) == ["1"]
     pq.write_table(pa.table({"key": ["other"]}), tmp_path / "plain/0.parquet")
     assert "has changed" in job_status(out)["unsound"]["0"]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+@pytest.mark.parametrize("format", ["tar", "csv"])
+def test_a_file_that_gains_a_namesake_still_has_one_output(tmp_path, out, kind, format):
+    for days in (1, 2, 2):
+        paths = [tmp_path / f"data/day{day}/part.{kind}" for day in range(days)]
+        if not paths[-1].exists():
+            save(paths[-1], json.dumps(row := {"key": f"k{days}", "text": "x"}).encode())
+            kind == "parquet" and pq.write_table(pa.Table.from_pylist([row]), paths[-1])
+        data = ss.parquet(paths) if kind == "parquet" else ss.manifest(paths, key="key")
+        summary = ss.annotate(data.batch(1), lambda _: {"n": [1]}, out, progress=False)
+        ss.export(data, tmp_path / "copy", format=format)
+        assert summary.already_done >= days - 1 and len(run(data.join(out))) == days
+        for folder in (out, tmp_path / "copy"):
+            assert [job_status(folder)[x] for x in ("shards", "done", "captions")] == [days] * 3
+    assert sorted(rows_in(out)) == ["k1", "k2"]
+
+
+def test_metadata_that_cannot_be_read_stops_a_job_before_it_redoes_anything(tmp_path, out):
+    save(tmp_path / "photos/a.png", encode(flat("red"), "PNG"))
+    save(tmp_path / "photos/metadata.csv", "file_name,text\na.png,café".encode())
+    assert caption(tmp_path / "photos", out) == ["café"]
+    save(tmp_path / "photos/metadata.csv", "file_name,text\na.png,café noir".encode("cp1252"))
+    with pytest.raises(ss.ConfigError, match="metadata.csv.*Mend that file"):
+        caption(tmp_path / "photos", out)
+    assert rows_in(out)["a.png"]["caption"].startswith("café")

@@ -189,3 +189,10 @@ def test_a_conflict_over_the_jobs_record_is_tried_again(paths, bucket, monkeypat
     conflicts, plain_put = iter([True, True]), S3Response.put_object
     monkeypatch.setattr(S3Response, "put_object", put)
     assert ss.export(ss.shards(paths[0]), f"{bucket}/out").rows == 5 and not list(conflicts)
+
+
+def test_an_emptied_picture_comes_back_and_a_removed_shard_is_named(paths, tmp_path, caplog):
+    ss.export(ss.shards(paths), out := tmp_path / "out", format="imagefolder")
+    os.truncate(out / "0/0-1.jpeg", 0)
+    assert ss.export(ss.shards(paths[:3]), out, format="imagefolder").done == 1
+    assert "also holds 1 shards that this run was not given" in caplog.text

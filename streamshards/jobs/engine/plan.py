@@ -15,7 +15,7 @@ from ...io.output.locations import Location
 from ...sidecars.fingerprint import Comparison
 from ...sidecars.record import ShardRecord
 from ...sources.job_shards import PIECE_MARK, JobShard
-from ..folder.description import describe_job
+from ..folder.description import describe_job, stored_description
 from ..folder.folder import Folder
 from ..folder.shard_names import ShardNames
 from ..folder.state import ShardState, in_threads, shard_state
@@ -59,7 +59,9 @@ class Step(NamedTuple):
 def plan_job(job: Job, out: Location, options: RunOptions) -> tuple[Plan, list[JobShard]]:
     """With all the job's shards, under the names that they have in its folder."""
     sink, recipe, names = job.sink, job.pipeline._recipe, ShardNames(out, job.sink.layout)
-    job_input = JobInput(job.batches, listed := names.listed())
+    listed, stored = names.listed(), stored_description(out)
+    was_older = bool(stored and stored.is_older)
+    job_input = JobInput(job.batches, listed, was_older)
     arguments = job_input.source.arguments()
     folder = Folder(
         out, describe_job(recipe, arguments, job.settings, sink.layout, job.tables_only)
@@ -67,7 +69,7 @@ def plan_job(job: Job, out: Location, options: RunOptions) -> tuple[Plan, list[J
     sink.check(Plan(sink, folder, job_input, options), job_input.shards)
     folder.adopt(recipe, options.overwrite, anew=options.overwrite and sink.is_cheap)
     finished = [] if listed else names.finished()  # older exports list no shards
-    if job_input.source.grows and (finished or folder.job.is_older):
+    if job_input.source.grows and (finished or folder.job.is_older != was_older):
         known = listed or [*finished, *(shard.name for shard in job_input.shards)]
         job_input = JobInput(job.batches, known, folder.job.is_older)
     with folder.writing():

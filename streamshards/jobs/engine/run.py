@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import logging
 import os
 import time
 from collections import Counter
 from collections.abc import Iterator
 
 from ...core.errors import BadData, ConfigError
-from ...core.masking import mask
+from ...core.masking import mask, printable
 from ...distributed.torchrun import ending_together
 from ...io.listing import natural_order
 from ...io.output.locations import StoreError, location_of
@@ -25,6 +26,8 @@ from .ray import RayEngine
 from .sinks import Finished, Outcome, OutputFile, Plan
 from .summary import JobError, Summary
 from .worker import outcomes_of
+
+log = logging.getLogger("streamshards")
 
 
 def run_job(job: Job, out: str | os.PathLike[str], options: RunOptions) -> Summary:
@@ -193,6 +196,12 @@ class _RankRun:
             records[name] = record
         for name in set(self._folder.shard_names.finished()) - records.keys():
             records |= {name: record} if (record := self._record(name)) else {}
+        if others := sorted(records.keys() - own):
+            log.warning(
+                "%s also holds %d shards that this run was not given, such as %s, and they stay a "
+                "part of it. If they were removed or renamed, name another folder",
+                *(self._folder.path, len(others), printable(records[others[0]].shard)),
+            )
         return {name: records[name] for name in sorted(records, key=natural_order)}
 
     def _record(self, name: str) -> ShardRecord | None:

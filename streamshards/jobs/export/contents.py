@@ -75,12 +75,14 @@ class Contents(NamedTuple):
     def row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         row = self._whole_row(sample)
         if lacking := [x for x in self.fields if x not in row and not x.endswith(FLAGS)]:
+            if lacking[0] in sample:
+                raise BadData(f"{lacking[0]!r} holds bytes or an array, which only tars take")
             raise BadData(f"the sample has no field {lacking[0]!r}, only {list(row)}")
         names = "__key__", *(["text"] if self.text else []), *self.fields
         return {name: row.get(name) for name in names} if self.fields else row
 
     def _whole_row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys of its JSON, and each field that is no picture or array."""
+        """The keys of its JSON, and each field that is no picture, array or other bytes."""
         row = {"__key__": sample["__key__"], "__url__": mask(sample["__url__"])}
         record = sample.get("json")
         record = parse_json(record, self.limits) if isinstance(record, bytes) else record

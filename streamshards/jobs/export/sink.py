@@ -55,6 +55,8 @@ class ExportSink(Sink):
             raise ConfigError(f"{out} holds files that are not an export's; name another folder")
         if self.format in _LOOSE:
             with_distinct_names(shard._replace(name=self.loose(shard.name)) for shard in shards)
+            if any(shard.name.partition("/")[0] == self.layout.merged for shard in shards):
+                raise ConfigError(f"a shard has the name of {self.layout.merged}; rename it")
         if not isinstance(out, LocalLocation):
             return
         inside = os.path.join(os.path.realpath(out.path), "")

@@ -82,7 +82,8 @@ class Folder:
             if self.job.closures.get(stage, carried) != carried:
                 log.warning(
                     "%s carries other values than when %s was begun, and finished shards are not "
-                    "made again for that. If they matter, name another folder",
+                    "made again for that. If they matter, name another folder, or for an export "
+                    "pass --overwrite",
                     *(printable(stage), self.path),
                 )
         is_whole = stored.pipeline is not None

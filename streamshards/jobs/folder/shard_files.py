@@ -90,6 +90,9 @@ class ShardFiles:
         """Reads the files, and names those that differ. Raises BadData if one is damaged."""
         files = record.files(self.name)
         found = [x for x in self._inside(files) if files[x] and files[x] != self._digest(x)]
+        for path, state in zip(found, self.folder.states(found)):
+            if state and not state.size and not path.endswith(".txt"):
+                raise BadData(f"{self.folder / path} is damaged (it is empty)")
         if self.path in found:
             is_rows = not record.path and (record.format or "json") in FORMATS
             if is_rows and not self.rows() and record.captions:

@@ -112,10 +112,10 @@ class ShardNames:
                 continue
             if len(name) > len(shard.name):
                 begun = other.has("done") or own.has("done") or own.has("journal")
-                if name not in taken and (_is_work_of(other, shard) or not begun):
+                if name not in taken and (_is_work_of(other, shard, taken) or not begun):
                     taken.add(name)
                     return shard._replace(name=name)
-            elif not own.has("done") and _is_work_of(other, shard):
+            elif not own.has("done") and _is_work_of(other, shard, taken):
                 if own.has_output and other.has_output:
                     break  # a stranger's file is in the way, and the plan names it
                 other.move_to(own)
@@ -131,11 +131,15 @@ class ShardNames:
         return path
 
 
-def _is_work_of(files: ShardFiles, shard: JobShard) -> bool:
+def _is_work_of(files: ShardFiles, shard: JobShard, taken: set[str]) -> bool:
     if record := files.sound_record():
         was, now = local_path(record.shard), local_path(shard.url)
         if was and now and os.path.exists(was):
             return os.path.realpath(was) == os.path.realpath(now)
+    if not shard.is_tar and record:
+        return record.shard == mask(shard.url)
+    if not shard.is_tar:  # such a journal knows each sample, so one that is no other's will do
+        return files.name not in taken and files.has("journal")
     source = record.fingerprint.source if record else journal_source(files.journal)
     return source is not None and source in (source_digest(shard), first_source_digest(shard))
 

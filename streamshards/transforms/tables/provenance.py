@@ -45,7 +45,7 @@ class Provenance:
     def check_bytes(self, path: Location, data: bytes) -> None:
         record = self._record(path)
         if record and record.output not in (None, digest(data)):
-            self.warn(f"{path} was changed after the caption job wrote it")
+            self.warn(f"{path} was changed after its job wrote it")
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
