@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from ..core.masking import mask, printable
 from ..core.members import Need
 from ..core.urls import as_path, local_path
 from ..transforms.records import Values
-from ..transforms.tables.id_lists import IdTable, table_of_collection, table_of_file
+from ..transforms.tables.id_lists import HEX_ID, IdTable, table_of_collection, table_of_file
 
 _MISSES_TO_WARN_OF = 100_000
 
@@ -113,7 +114,7 @@ class SubsetNode(Wrapper):
         if misses and not self._has_matched and state is None and not context.filler:
             # Other ranks, or the shards that a job has done already, may have the matches.
             sees_all = context.readers == 1 and not context.by_shard
-            self._tell_of_no_match(misses, missed, sees_all or self._is_unlike(missed))
+            self._tell_of_no_match(misses, missed, sees_all or self._cannot_match(missed))
 
     def length(self, context: StreamContext) -> float:
         return endless_or_unknown(self.upstream, context, "subset() drops samples")
@@ -124,6 +125,14 @@ class SubsetNode(Wrapper):
         ):
             return str(key)
         return Values(sample, self._stage.limits).id_in(self._stage.field)
+
+    def _cannot_match(self, text: str) -> bool:
+        """Names and counters vary in length, and hashes do not."""
+        example = self._table.example
+        has_form = isinstance(example, int) or any(
+            re.fullmatch(HEX_ID, str(x)) for x in (text, example)
+        )
+        return has_form and self._is_unlike(text)
 
     def _is_unlike(self, text: str) -> bool:
         example = self._table.example

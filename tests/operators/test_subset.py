@@ -132,6 +132,8 @@ def test_if_nothing_matches_the_error_shows_an_id_from_each_side(shards):
         assert len(run(shards.subset(UIDS, exclude=True))) == 30
     with pytest.warns(UserWarning, match="none of 10 samples"):
         assert not run(shards.subset(KEYS[:1]), rank=1, world_size=2)
+    with pytest.warns(UserWarning, match="none of 10 samples"):
+        assert not run(shards.subset(["7", KEYS[0]]), rank=1, world_size=2)
 
 
 def test_a_sample_without_the_field_is_bad(shards):
