@@ -17,6 +17,11 @@ _STOCK = (
     r"(?:stock[- ]?(?:photo(?:graphy?)?|image|picture|illustration|vector|foto|bild)s?"
     r"|royalty[- ]free(?: (?:photo|image|picture)s?)?|fotos? de (?:stock|archivo)|стоковое фото)"
 )
+# As a part of a sentence it is no label: "holding a stock photo", "rolling stock image of".
+_STOCK_IN_A_SENTENCE = (
+    rf"(?<=\w) (?:(?:an?|the|this|his|her|their|of|for) {_STOCK}\b"
+    rf"|{_STOCK} (?:of|in|on|at|with|is|are)\b)"
+)
 _NUMBER = r"(?:[ :–—-]{0,3}(?:(?:image|photo) )?(?:id|no\.?)?[ :#]{0,3}\d{3,})?"
 _BEFORE_A_CREDIT = r"(?:[(|/©–—-]|\bvia\b) ?(?:(?:photo|image|credit): )?"
 _AFTER_A_CREDIT = r"(?:\)|(?= ?(?:$|[,.|–—-])))"
@@ -33,7 +38,10 @@ _BOILERPLATE = [
         ("share|pin|cart", r"^(?:share (?:on|to|via) \w+|pin it|add to cart)$"),
         (r"[{%]", r"\$?\{\{?[\w .|$]*\}\}?|%\w+%"),
         ("<", r"</?(?:img|br|p|a|b|i|span|div)(?: [^<>]*)?/?>"),
-        ("stock|royalty|archivo|сток", rf"(?:^an? |\b){_STOCK}\b(?: of\b)?{_NUMBER}"),
+        (
+            "stock|royalty|archivo|сток",
+            rf"(?P<kept>{_STOCK_IN_A_SENTENCE})|(?:^an? |\b){_STOCK}\b(?: of\b)?{_NUMBER}",
+        ),
         (_AGENCY, rf"{_BEFORE_A_CREDIT}(?:{_AGENCY})\b(?:\.com)?{_NUMBER}{_AFTER_A_CREDIT}"),
         (_AGENCY, rf"^(?:{_AGENCY})[ _-]?(?:\d\w*)?(?=$|{_EXTENSION})"),
         (" of |/", rf"\b(?:{_PICTURE}|slide) #?\d+ (?:of|/) \d+(?= ?(?:$|[:|–—-]))"),
@@ -60,7 +68,7 @@ def useful_part(alt: str) -> str:
     cut, lower = text, text.lower()
     for clues, pattern in _BOILERPLATE:
         if clues.search(lower):
-            cut = pattern.sub(" ", cut).strip()
+            cut = pattern.sub(lambda found: found.groupdict().get("kept") or " ", cut).strip()
     words = _WORD.findall(cut.casefold())
     if _says_nothing(cut, words) or _is_keywords(cut, words):
         return ""

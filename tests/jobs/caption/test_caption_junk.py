@@ -21,6 +21,12 @@ UNCHANGED = [PROMPT.replace("{alt}", alt) for alt in ALTS]
         *((alt, alt) for alt in ("cat", "B-52", "富士山", "Photo of a fern.", "Chicken stock")),
         ("House for sale at the best price in Rome", "House for sale at the best price in Rome"),
         ("Lake Bled - Royalty Free Stock Image", "Lake Bled"),
+        ("Stock photo of a heron", "a heron"),
+        *((alt, alt) for alt in ("Rolling stock image of a tram", "Man holding a stock photo")),
+        (
+            "Editor prints the free stock photos - Stock Photo",
+            "Editor prints the free stock photos",
+        ),
         ("A heron (Getty Images)", "A heron"),
         ("red-fox-in-snow-88231045.jpg", "red fox in snow"),
     ],
