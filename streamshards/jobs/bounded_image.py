@@ -14,7 +14,7 @@ from ..contracts.recipe import Recipe, Stage
 from ..contracts.transform import StageContext
 from ..core.errors import BadData
 from ..core.members import only_picture
-from ..transforms.image import jpeg, pillow
+from ..transforms.image import jpeg, native, pillow
 from ..transforms.image.decode import DecodeImage
 from ..transforms.image.finding import image_field
 from ..transforms.image.geometry import UPRIGHT
@@ -51,7 +51,7 @@ class BoundedImage(DecodeImage):
             pillow.check_pixels(size.height, size.width, self.limits)
             side = self._longer_side(size.width, size.height)
             is_fit = self.as_jpeg and header and header.turn == UPRIGHT and not side
-            if is_fit and complaint_about(data, "RGB") is None:
+            if is_fit and (native.finds_no_flaw(data, size) or not complaint_about(data, "RGB")):
                 return value | {"image": data}
             image = self._decoded(data, side, item, context)
         return value | {"image": encoded(image) if self.as_jpeg else image}

@@ -13,6 +13,7 @@ from torchvision.transforms.functional import pil_to_tensor
 import streamshards as ss
 from streamshards.transforms.image import jpeg, jpeg_chunks, native
 from streamshards.transforms.image.geometry import Framing, Orientation
+from streamshards.transforms.image.jpeg_damage import complaint_about
 
 pytestmark = pytest.mark.skipif(not native.IS_BUILT, reason="the kernel was not built")
 
@@ -113,6 +114,22 @@ def test_only_fast_stops_below_the_crop_and_only_in_a_file_that_has_its_end(prog
     for data, fast in ((holed, False), (sound[:-60], True)):
         with pytest.raises(ss.SampleError):
             image(data, fast=fast)
+
+
+def test_it_finds_a_flaw_wherever_libjpeg_does():
+    rng, flawed = random.Random(0), 0
+    for _ in range(40):
+        sound, _ = draw(rng)
+        header = jpeg.read_header(sound, True)
+        assert native.finds_no_flaw(sound, header)
+        for _ in range(20):
+            at = rng.randrange(len(sound))
+            data = sound[:at] + rng.randbytes(rng.randrange(3)) + sound[at + rng.choice([1, 99]) :]
+            if native.finds_no_flaw(data, header):
+                assert complaint_about(data, "RGB") is None
+            else:
+                flawed += 1
+    assert flawed > 400
 
 
 def test_a_short_fuzzing_under_the_sanitizers_finds_nothing():

@@ -20,6 +20,7 @@ except ImportError:
     IS_BUILT = False
 
 _DECODING, _CUT, _FRAMING = struct.Struct("5i"), struct.Struct("13i"), struct.Struct("5dQ2i")
+_ONE_PIXEL = _CUT.pack(*(0, 2, 1, 0, 1) * 2, 0, 0, 0)
 
 
 def path_in_use() -> str:
@@ -72,6 +73,12 @@ def decode_into(
     """
     done = _kernel.decode(tuple(payloads), b"".join(plans), block, False, places)
     return [index for index, is_done in enumerate(done) if not is_done] if 0 in done else []
+
+
+def finds_no_flaw(data: bytes, header: Header) -> bool:
+    """Reads all of a JPEG, for one pixel of it. False also for a sound one that it declines."""
+    plan = packed_decoding(header, Decoding(header[:2])) + _ONE_PIXEL
+    return IS_BUILT and min(header[:2]) > 1 and all(_kernel.decode((data,), plan, bytearray(3)))
 
 
 def retouch(block: Pixels, looks: Any) -> None:

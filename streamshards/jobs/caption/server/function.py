@@ -92,8 +92,7 @@ class ServedCaptions(CaptionFunction):
             self._servers.close()
 
     def batched(self, samples: Pipeline, size: int) -> Pipeline:
-        # With a `collate`, each batch of one would pass through the loader's threads again.
-        return samples._then(_AsRequest(self)).batch(size)
+        return samples._then(_AsRequest(self))
 
     def ask(self, batch: dict[str, Any], name: str, attempt: int, places: list[int]) -> list[Any]:
         return [self._ask_one(batch, name, attempt, place) for place in places]
@@ -156,11 +155,13 @@ class ServedCaptions(CaptionFunction):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _AsRequest(Transform):
+    """Makes a batch of one. Those of `batch(1)` would each be handed between threads alone."""
+
     name = "prompt"
     function: CaptionFunction = dataclasses.field(repr=False)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        return self.function.request_for(value)
+        return {name: [each] for name, each in self.function.request_for(value).items()}
 
 
 @functools.cache
