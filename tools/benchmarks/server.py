@@ -17,10 +17,10 @@ import requests
 import streamshards as ss
 from streamshards.jobs.caption.server.client import ChatClient
 
-from .measuring import FOLDER, checkout_of_the_release, corpus
+from .measuring import FOLDER, LAST_RELEASE, checkout_of_the_release, corpus
 
 SLOTS, SHARDS, SAMPLES_A_SHARD, TIMES = 64, 40, 50, 6
-BEFORE, ROUNDS = "cdaf78f", 3  # 0.2.0, which sent its requests with OpenAI's client
+ROUNDS = 3
 
 
 @contextlib.contextmanager
@@ -68,9 +68,8 @@ def client_milliseconds(url: str, shard: str) -> float:
     return 1000 * (time.process_time() - start) / len(bodies)
 
 
-def instant_rates(url: str) -> dict[str, int]:
+def instant_rates(url: str, checkouts: dict[str, Path | None]) -> dict[str, int]:
     """Median images a second, from the first request to the last reply."""
-    checkouts = {"now": None, "0.2.0": checkout_of_the_release(BEFORE)}
     rates: dict[str, list[float]] = {name: [] for name in checkouts}
     for name in [*checkouts] * ROUNDS:
         report = run(corpus("small"), url, checkouts[name])
@@ -79,21 +78,23 @@ def instant_rates(url: str) -> dict[str, int]:
 
 
 def measure() -> dict[str, Any]:
+    checkouts = {"now": None, "0.2.0": checkout_of_the_release(LAST_RELEASE)}
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
         source = ss.shards(corpus("small")).take(SHARDS * SAMPLES_A_SHARD)
         short = ss.write(source, f"{scratch}/short", shard_samples=SAMPLES_A_SHARD)
         with stub(0.05, 1.5) as url:
-            slow = run(short, url)
+            slow = {name: run(short, url, folder) for name, folder in checkouts.items()}
         with stub(0, 0) as url:
             few, many = run(short, url), run(linked(short, TIMES, f"{scratch}/many"), url)
-            rates = instant_rates(url)
+            rates = instant_rates(url, checkouts)
             client = client_milliseconds(url, corpus("small")[0])
     each = (many["cpu"] - few["cpu"]) / (many["requests"] - few["requests"])
     return {
-        "share of slots busy": round(slow["busy"], 3),
+        "share of slots busy": {name: round(each["busy"], 3) for name, each in slow.items()},
         "images/s with instant replies": rates,
         "over 0.2.0": round(rates["now"] / rates["0.2.0"], 2),
         "CPU ms an image": {"job": round(1000 * each, 2), "client alone": round(client, 2)},
+        "peak MB with slow replies": {name: round(x["megabytes"]) for name, x in slow.items()},
         "peak MB by number of shards": {
             SHARDS: round(few["megabytes"]),
             SHARDS * TIMES: round(many["megabytes"]),
