@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -34,7 +34,9 @@ from ..transforms.cache.sample_cache import Cache
 from ..transforms.fields import Keep, Rename, ToTuple
 from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
+from ..transforms.image.encode import EncodeImage
 from ..transforms.image.geometry import Size, check_buckets, check_size
+from ..transforms.image.info import ImageInfo
 from ..transforms.image.on_device import DecodeImageOnDevice
 from ..transforms.image.views.decode_views import DecodeViews, check_views
 from ..transforms.image.views.view import View
@@ -201,16 +203,32 @@ class Pipeline:
         """
         return self._then(Apply(operator, bool(elastic)))
 
-    def filter(self, fn: Callable[[Any], Any]) -> "Pipeline":
-        """Keeps the items for which `fn` is true."""
-        return self._then(Filter(fn))
+    def filter(self, fn: Callable[[Any], Any], *, name: str | None = None) -> "Pipeline":
+        """Keeps the items for which `fn` is true, and counts the others in `stats()["removed"]`.
+
+        Args:
+            fn: Takes an item. It runs in the workers.
+            name: What the count is called, by default "filter(NAME_OF_FN)".
+
+        Example:
+            pipeline.image_info().filter(lambda s: s["width"] >= 200, name="too small")
+        """
+        return self._then(Filter(fn, None if name is None else check_names("name", [name])[0]))
 
     def subset(self, ids: Any, *, field: str = "__key__", exclude: bool = False) -> "Pipeline":
-        """Keeps, or excludes, the samples whose `field` is among the `ids`.
+        """Keeps the samples whose `field` is among the `ids`. The others are never decoded.
 
-        `ids` is a collection, or a .npy, text or Parquet file. `field` may be a key of the JSON.
+        Args:
+            ids: A collection, a pyarrow column, or a .npy, text or Parquet file. Where keys start
+                again in each shard, an id may be `(shard, key)`, with the shard's name as its
+                side files have it, without the extension.
+            field: A field, or a key of the sample's JSON.
+            exclude: Leaves those samples out instead.
+
+        Example:
+            pipeline.subset([("00000", "000017"), ("00001", "000004")], exclude=True)
         """
-        return self._then(subset_of(ids, field, bool(exclude), self._recipe.limits))
+        return self._then(subset_of(ids, field, bool(exclude), self._recipe))
 
     def rename(self, /, **names: str) -> "Pipeline":
         """`rename(image="jpg;png")` moves the first of those fields to `image`."""
@@ -278,6 +296,42 @@ class Pipeline:
         if device is None:
             return self._then(DecodeImage(**settings))
         return self._then(DecodeImageOnDevice(**settings, device=device_name(device)))
+
+    def image_info(self, *, field: str | None = None) -> "Pipeline":
+        """Sets `width` and `height`, upright, and `format`, such as "jpeg", from the header alone.
+
+        The picture stays encoded, so damage behind its header is not seen here.
+
+        Args:
+            field: The member, where a sample has several pictures.
+
+        Example:
+            pipeline.image_info().filter(lambda s: min(s["width"], s["height"]) >= 200)
+        """
+        return self._then(ImageInfo(_field(field)))
+
+    def encode_image(
+        self,
+        format: Literal["jpeg", "png", "webp"] = "jpeg",
+        *,
+        quality: int = 90,
+        field: str = "image",
+    ) -> "Pipeline":
+        """Replaces a decoded picture by a `jpg`, `png` or `webp` member, as for an export.
+
+        It updates `width`, `height` and `format` where the sample or its JSON has them.
+
+        Args:
+            format: How to encode it.
+            quality: From 1 to 100. A PNG loses nothing.
+            field: Holds uint8 C x H x W, or a PIL image. Another field than `image`, such as
+                `mask`, becomes `mask.jpg`. A list stays a list, of bytes.
+
+        Example:
+            pipeline.decode_image(512, crop="fit").encode_image("jpeg", quality=90)
+        """
+        kind = str(format).lower().replace("jpg", "jpeg")
+        return self._then(EncodeImage(kind, quality, _out(field), self._recipe.limits))
 
     def decode_views(
         self,

@@ -18,7 +18,7 @@ class Item:
 
     __slots__ = (
         *("address", "boundary", "count", "error", "key", "lane"),
-        *("line", "position", "rows", "salt", "url", "value"),
+        *("line", "position", "removed_by", "rows", "salt", "url", "value"),
     )
 
     def __init__(
@@ -37,6 +37,7 @@ class Item:
         self.line = 0  # in a manifest
         self.lane = 0  # among those of this rank
         self.error: StreamShardsError | None = None
+        self.removed_by: str | None = None  # the label of the stage that dropped it
         self.boundary = False
 
     def fail(self, error: StreamShardsError, cause: BaseException | None = None) -> "Item":

@@ -69,6 +69,16 @@ class Stage:
         """Whether only the default collate will look at the tensors that it is given."""
         return False
 
+    @property
+    def label(self) -> str:
+        """What the samples that it drops are counted under."""
+        functions = (getattr(each, "__name__", type(each).__name__) for each in self.user_code())
+        return f"{self.name}({function})" if (function := next(functions, None)) else self.name
+
+    def label_in(self, stats: Stats) -> str:
+        """With a number, if an earlier stage of the pipeline has the same."""
+        return stats.distinct(self.label)
+
     def settings(self) -> str:
         """Differs if the results may differ, but for the bodies of users' functions."""
         return repr(self)
@@ -166,6 +176,10 @@ class Recipe(NamedTuple):
             yield from branch.labelled_origins(inner)
         if not self.origin.branches:
             yield label, self.origin
+
+    @property
+    def urls(self) -> list[ShardUrl]:
+        return [url for origin in self.all_origins() for url in origin.urls]
 
     def has(self, kind: type[Stage]) -> bool:
         return any(isinstance(stage, kind) for stage in self.all_stages())

@@ -45,7 +45,12 @@ class Stats:
         self.stages.append(StageStats(name))
         return self.stages[-1]
 
+    def distinct(self, label: str) -> str:
+        self._labels[label] += 1
+        return f"{label} #{self._labels[label]}" if self._labels[label] > 1 else label
+
     def __post_init__(self) -> None:
+        self.removed, self._labels = Counter[str](), Counter[str]()
         self._since: float | None = None
 
     def time_pass(self, running: bool) -> None:
@@ -55,7 +60,7 @@ class Stats:
 
     def snapshot(self) -> dict[str, Any]:
         self.time_pass(self._since is not None)
-        totals = dataclasses.asdict(self)
+        totals = dataclasses.asdict(self) | {"removed": self.removed.copy()}
         drawn = Counter[str]()
         for label, part in totals["parts"].items():
             drawn[label.rpartition("/")[0]] += part["samples"]

@@ -40,7 +40,7 @@ class FlatMap(Stage):
         return [*before, MapToList(self.fn, self.rng), self]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
-        return FlattenNode(upstream)
+        return FlattenNode(upstream, self.label_in(stats))
 
     def makes(self) -> None:
         return None
@@ -62,6 +62,10 @@ class _Midway(NamedTuple):
 
 
 class FlattenNode(Wrapper):
+    def __init__(self, upstream: Node, label: str) -> None:
+        super().__init__(upstream)
+        self._label = label
+
     def open(self, context: StreamContext, state: State) -> Chunks:
         with opened(self.upstream, context, inner_state(state)) as chunks:
             parents = itertools.chain.from_iterable(chunks)
@@ -79,6 +83,8 @@ class FlattenNode(Wrapper):
             yield from _rest_of(parent, done, epoch, begun[number:])
         for parent in parents:
             epoch += parent.boundary
+            if parent.value == []:
+                parent.removed_by = self._label
             yield from _rest_of(parent, 0, epoch, ())
 
     def fetch(self, context: StreamContext, addresses: Sequence[Address]) -> list[Item]:

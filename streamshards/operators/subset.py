@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,24 +20,28 @@ from ..core.errors import BadData, ConfigError, bad_sample, check_names
 from ..core.limits import Limits
 from ..core.masking import mask, printable
 from ..core.members import Need
-from ..core.urls import as_path, local_path
+from ..core.urls import as_path, local_path, stem
+from ..sidecars.names import SideNames
 from ..transforms.records import Values
 from ..transforms.tables.id_lists import HEX_ID, IdTable, table_of_collection, table_of_file
 
 _MISSES_TO_WARN_OF = 100_000
 
 
-def subset_of(ids: Any, field: str, exclude: bool, limits: Limits) -> "Subset":
+def subset_of(ids: Any, field: str, exclude: bool, recipe: Recipe) -> "Subset":
     (field,) = check_names("field", [field])
     if isinstance(ids, str | os.PathLike):
         ids = os.path.expanduser(ids if isinstance(ids, str) else as_path(os.fspath(ids)))
         if (path := local_path(ids)) is not None and not os.path.isfile(path):
             raise ConfigError(f"there is no file {path}; for one id, pass a list")
+    elif hasattr(ids, "to_pylist"):  # of pyarrow, where a null is no id
+        rows = (ids[0] if getattr(ids, "num_columns", 0) == 1 else ids).to_pylist()
+        ids = [each for each in rows if each is not None]
     elif isinstance(ids, bytes) or not isinstance(ids, Iterable):
         raise ConfigError(f"ids must be a collection or the path of a file, not {ids!r}")
     elif not isinstance(ids, np.ndarray):
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-    return Subset(ids, field, exclude, limits)
+    return Subset(ids, field, exclude, recipe.limits, SideNames(recipe.urls))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,6 +52,7 @@ class Subset(Stage):
     field: str
     exclude: bool
     limits: Limits = dataclasses.field(repr=False)
+    names: SideNames = dataclasses.field(repr=False)
 
     def __repr__(self) -> str:
         return f"subset({self.shown}, field={self.field!r}, exclude={self.exclude})"
@@ -81,13 +87,15 @@ class Subset(Stage):
         return before_decoding(before, self, self.field)
 
     def node(self, upstream: Node, stats: Stats) -> Node:
-        return SubsetNode(upstream, self)
+        return SubsetNode(upstream, self, stats)
 
 
 class SubsetNode(Wrapper):
-    def __init__(self, upstream: Node, stage: Subset) -> None:
+    def __init__(self, upstream: Node, stage: Subset, stats: Stats) -> None:
         super().__init__(upstream)
         self._stage, self._has_matched = stage, False
+        self._stats, self._label = stats.add_stage(stage.name), stage.label_in(stats)
+        self._shards: dict[str, list[str]] = {}
 
     @functools.cached_property
     def _table(self) -> IdTable:
@@ -97,19 +105,25 @@ class SubsetNode(Wrapper):
         stage, table, misses, missed = self._stage, self._table, 0, ""
         with opened(self.upstream, context, state) as chunks:
             for chunk in chunks:
-                for item in (each for each in chunk if each.value is not None):
+                start = time.perf_counter()
+                for item in (live := [each for each in chunk if each.value is not None]):
                     try:
                         text = self._id_of(item.value, item.key)
                     except BadData as error:
                         item.fail(bad_sample(item.url, item.key, stage.name, str(error)))
                         continue
-                    if is_listed := text in table:
+                    if is_listed := text in table or self._is_paired(item.url, text):
                         self._has_matched = True
                     elif not self._has_matched:
                         misses, missed = misses + 1, text
+                        if table.has_pairs:
+                            missed = f"{stem(item.url)}, {text}"
                         if misses == _MISSES_TO_WARN_OF:
                             self._tell_of_no_match(misses, missed, is_sure=False)
-                    item.value = None if is_listed == stage.exclude else item.value
+                    if is_listed == stage.exclude:
+                        item.value, item.removed_by = None, self._label
+                self._stats.items += len(live)
+                self._stats.seconds += time.perf_counter() - start
                 yield chunk
         if misses and not self._has_matched and state is None and not context.filler:
             # Other ranks, or the shards that a job has done already, may have the matches.
@@ -118,6 +132,13 @@ class SubsetNode(Wrapper):
 
     def length(self, context: StreamContext) -> float:
         return endless_or_unknown(self.upstream, context, "subset() drops samples")
+
+    def _is_paired(self, url: str, text: str) -> bool:
+        if not self._table.has_pairs:
+            return False
+        if url not in self._shards:
+            self._shards[url] = self._table.shards_among(self._stage.names.of(url))
+        return self._table.has_pair(self._shards[url], text)
 
     def _id_of(self, sample: Any, key: str | None) -> str:
         if self._stage.field == "__key__" and not (
@@ -135,7 +156,7 @@ class SubsetNode(Wrapper):
         return has_form and self._is_unlike(text)
 
     def _is_unlike(self, text: str) -> bool:
-        example = self._table.example
+        example = None if self._table.has_pairs else self._table.example
         if isinstance(example, int) or example is None:
             return example is not None and not text.isdecimal()
         return "/" not in example and len(text.replace("-", "")) != len(example.replace("-", ""))

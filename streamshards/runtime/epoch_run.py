@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,6 +31,7 @@ class Shard:
     url: str
     complete: bool = False
     skipped: list[Skip] = field(default_factory=list)
+    removed: Counter[str] = field(default_factory=Counter)
 
 
 class _Lane:
@@ -161,6 +163,10 @@ class EpochRun:
                 self._boundaries += 1
             elif not item.error:
                 stats.filtered += item.count
+                if item.removed_by:
+                    stats.removed[item.removed_by] += item.count
+                    if shard:
+                        shard.removed[item.removed_by] += item.count
         if shard:
             shard.complete = bool(self._boundaries) and not broken
 

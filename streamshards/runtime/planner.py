@@ -66,7 +66,7 @@ class Planner:
                 node = FusedNode(node, fused, self._pool)
             # Only stages that can draw are numbered, so adding another kind changes no draw.
             number = next(around.numbers) if stage.is_random or stage.runs_user_code else -1
-            fused.stages.append(Step(stage, number, self._stats.add_stage(stage.name)))
+            fused.stages.append(Step(stage, number, self._stats))
         return node
 
     def _origin(self, recipe: Recipe, around: _Enclosing) -> Node:

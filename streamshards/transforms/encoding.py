@@ -55,7 +55,7 @@ def encoded(field: str, value: Any) -> bytes:
         value = np.array(value) if isinstance(value, list | tuple) else value
         value = map_tensors(value, lambda tensor: tensor.numpy(force=True))
     elif kind in (*IMAGE_FIELDS, "image", "img") and isinstance(value, torch.Tensor):
-        value = _as_picture(value)
+        value = as_picture(value)
     elif kind not in default_handlers:
         raise TypeError(f"{field!r} has no extension that says how, such as {field}.npy or .json")
     data = encode_based_on_extension1(value, kind, default_handlers)
@@ -73,9 +73,9 @@ def _as_json(value: Any) -> Any:
     return value.tolist()
 
 
-def _as_picture(tensor: torch.Tensor) -> Image.Image:
-    if tensor.dtype != torch.uint8 or not (tensor.dim() == 2 or len(tensor) in (1, 3, 4)):
+def as_picture(tensor: torch.Tensor) -> Image.Image:
+    if tensor.dtype != torch.uint8 or tensor.shape[:-2] not in ((), (1,), (3,), (4,)):
         shape = tuple(tensor.shape)
         raise TypeError(f"a picture must be uint8 of C x H x W, not {tensor.dtype} of {shape}")
-    pixels = tensor if tensor.dim() == 2 else tensor.permute(1, 2, 0).squeeze(2)
-    return Image.fromarray(pixels.numpy(force=True))
+    bands = [Image.fromarray(x) for x in tensor.numpy(force=True).reshape(-1, *tensor.shape[-2:])]
+    return Image.merge({1: "L", 3: "RGB", 4: "RGBA"}[len(bands)], bands)

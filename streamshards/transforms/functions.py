@@ -1,6 +1,7 @@
 """The user's own functions as stages."""
 
 import copy
+import dataclasses
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..contracts.item import Chunk, Item
+from ..contracts.stats import Stats
 from ..contracts.transform import StageContext, Transform
 from ..core.errors import ConfigError, check_callable, check_int
 
@@ -137,6 +139,16 @@ def _iterable(given: Any) -> Iterable[Any]:
 @dataclass(frozen=True, repr=False)
 class Filter(_UserStage):
     name = "filter"
+    # Not among its settings, since no result depends on it.
+    given_name: str | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def label(self) -> str:
+        return self.given_name or super().label
+
+    def label_in(self, stats: Stats) -> str:
+        """Filters that the user has named alike are counted together."""
+        return self.given_name or super().label_in(stats)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         return value if self.fn(value) else None

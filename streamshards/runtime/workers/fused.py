@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from ...contracts.item import Chunk
-from ...contracts.stats import StageStats
+from ...contracts.stats import Stats
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import SampleError
 from ...core.stage_draws import StageDraws
@@ -34,8 +34,9 @@ Timings: TypeAlias = list[Timing]  # for each stage
 class Step:
     """A stage as it runs in one loader. `number` seeds its draws."""
 
-    def __init__(self, stage: Transform, number: int, stats: StageStats) -> None:
-        self.stage, self.number, self.stats = stage, number, stats
+    def __init__(self, stage: Transform, number: int, stats: Stats) -> None:
+        self.stage, self.number, self.stats = stage, number, stats.add_stage(stage.name)
+        self.label = stage.label_in(stats) if stage.drops else None
         self.draws = StageDraws(stage.name) if stage.runs_user_code else None
         self._forgotten: int | None = 0  # None once it has kept an item, or has been warned of
 
@@ -105,6 +106,9 @@ class FusedStages:
                 place = step.number, self.batched, self.devices
                 rows = index >= self._rows_from
                 step.stage.run(chunk, StageContext(*place, seed_globals, rows, step.draws))
+                for item in chunk if step.label else ():
+                    if item.value is None:
+                        item.removed_by = step.label
                 if step.draws:
                     forgotten = step.stage.forgotten(chunk)
                     failed = sum(item.error is not None for item in chunk)
@@ -113,9 +117,10 @@ class FusedStages:
 
     def clear_errors_of_dropped(self, chunk: Chunk) -> None:
         for item in chunk:
-            is_bad = type(item.error) is SampleError
-            if is_bad and any(step.stage.would_drop(item) for step in self.stages):
-                item.error = None
+            for step in self.stages if type(item.error) is SampleError else ():
+                if step.stage.would_drop(item):
+                    item.error, item.removed_by = None, step.label
+                    break
 
     def record(self, timings: Timings) -> None:
         for step, timing in zip(self.stages, timings):

@@ -106,7 +106,7 @@ class Children:
             raise StreamShardsError(f"with processes=, samples must be picklable: {reply}")
         results, timings = reply
         for item, result in zip(live, results):
-            item.value, item.url, item.key, failure, cause = result
+            item.value, item.url, item.key, item.removed_by, failure, cause = result
             if failure:
                 item.fail(failure, cause)
         return list(timings)
@@ -154,7 +154,7 @@ def _answer(mailbox: Mailbox, all_fused: list[FusedStages]) -> None:
         live = [item for item in chunk if item.value is not None]
         for item, value in zip(live, with_rows([item.value for item in live])):
             item.value = value
-    results = [(item.value, item.url, item.key, item.error, _cause(item)) for item in chunk]
+    results = [(x.value, x.url, x.key, x.removed_by, x.error, _cause(x)) for x in chunk]
     try:
         mailbox.send((results, timings))
     except (pickle.PicklingError, TypeError, AttributeError) as error:

@@ -100,6 +100,13 @@ class Cached(Transform):
         return any(stage.drops for stage in self.inner)
 
     @property
+    def label(self) -> str:
+        """An entry does not tell which stage dropped its sample."""
+        dropping = [stage for stage in self.inner if stage.drops]
+        likely = [stage for stage in dropping if stage.name != "map"] or dropping
+        return " or ".join(stage.label for stage in likely)
+
+    @property
     def runs_user_code(self) -> bool:
         return any(stage.runs_user_code for stage in self.inner)
 

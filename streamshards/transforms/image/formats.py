@@ -1,9 +1,10 @@
 """The allow-list of picture formats, and the opening of a picture of one of them."""
 
 import importlib
-import io
+import itertools
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from PIL import (  # noqa: F401 - importing a plugin registers its format
@@ -66,17 +67,29 @@ def has_too_much_metadata(error: Exception) -> bool:
 
 def without_metadata(png: bytes) -> bytes:
     """Keeps the EXIF chunk and the start of the XMP, where the orientation is."""
-    kept, at, xmp = io.BytesIO(), 8, None
-    kept.write(png[:at])
+    kept, xmp = [png[:8]], None
+    for kind, chunk in _chunks(png):
+        if kind not in _PNG_METADATA:
+            kept.append(bytes(chunk))
+        elif kind == b"iTXt" and chunk[8 : 8 + len(_XMP)] == _XMP and xmp is None:
+            xmp = kind + _XMP + bytes(4) + _start_of_xmp(bytes(chunk[8 + len(_XMP) : -4]))
+            kept.append((len(xmp) - 4).to_bytes(4) + xmp + zlib.crc32(xmp).to_bytes(4))
+    return b"".join(kept)
+
+
+def without_pixels(png: bytes) -> bytes:
+    """So that the metadata that follows them is a part of the header."""
+    chunks = itertools.takewhile(lambda each: each[0] != b"IEND", _chunks(png))
+    kept = (chunk for kind, chunk in chunks if kind in (b"IHDR", b"eXIf", *_PNG_METADATA))
+    return b"".join([png[:8], *kept, bytes(4), b"IDAT"])
+
+
+def _chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    at = 8
     while at + 8 <= len(png):
         size, kind = struct.unpack_from(">I4s", png, at)
-        if kind not in _PNG_METADATA:
-            kept.write(png[at : at + size + 12])
-        elif kind == b"iTXt" and png.startswith(_XMP, at + 8) and xmp is None:
-            xmp = kind + _XMP + bytes(4) + _start_of_xmp(png[at + 8 + len(_XMP) : at + 8 + size])
-            kept.write((len(xmp) - 4).to_bytes(4) + xmp + zlib.crc32(xmp).to_bytes(4))
+        yield kind, memoryview(png)[at : at + size + 12]
         at += size + 12
-    return kept.getvalue()
 
 
 def _start_of_xmp(content: bytes) -> bytes:

@@ -69,7 +69,8 @@ def load(image: Any, data: bytes, item: Item) -> Any:
 
 def turn_of(image: Image.Image) -> Orientation:
     try:
-        return EXIF_ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), UPRIGHT)
+        exif = Image.Image.getexif(image)  # a PNG's own method would decode it
+        return EXIF_ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation, 1), UPRIGHT)
     except Exception:  # odd metadata is no reason to refuse a picture
         return UPRIGHT
 

@@ -15,7 +15,7 @@ from ...core.limits import Limits
 from ...core.masking import mask, shortened
 from ...core.members import find_field
 from ...core.url_identity import url_identity
-from ...core.urls import as_path, is_table_name, local_path
+from ...core.urls import as_path, is_shard_name, is_table_name, local_path, name_parts
 from ...io.opening import Transport
 from ...io.remote.read_ahead import PIECE
 from ...io.seekable import SeekableFile
@@ -31,6 +31,7 @@ from ...io.sorted_pairs import (
 )
 from ...io.tables import batches_of, check_columns, open_table, values_of
 from ...io.text import encoding_of, lines_of, refuse_lfs_pointer
+from ...sources.job_shards import PIECES
 from ...sources.manifest.csv_rows import table_rows
 
 # Hashes and UUIDs are the same in either letter case. Here as a text, since `align` uses it too.
@@ -41,6 +42,8 @@ _AT_ONCE, _LONGEST_EXAMPLE = 1 << 16, 200
 # A line with separators may be one id, such as a URL, or several. It is taken whole, and its parts
 # are stored after this mark, which also stands alone in a table that has any.
 _PART = "\0"
+# Stands between the shard and the key of a pair, and alone in a table that has any.
+_IN_SHARD, _PIECE = "\1", re.compile(rf"{re.escape(PIECES)}/[0-9]+$")
 _SEPARATOR, _DIGIT = re.compile("[,;|]"), re.compile("[0-9]")
 _QUOTED = re.compile('"(?:[^"]|"")*+"')
 
@@ -57,22 +60,34 @@ def id_in_bytes(data: bytes) -> str:
     return data.decode() if data.isascii() and data.decode().isprintable() else data.hex()
 
 
+def _forms(text: str) -> set[str]:
+    """The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros."""
+    return {plain_id(text), plain_id(text, is_number=True)}
+
+
 class IdTable:
     """`example` is its first id, or None if it is empty."""
 
     def __init__(self, pairs: Any, example: str | int | None, holds_uids: bool = False) -> None:
         self._pairs, self._holds_uids = SortedPairs(pairs), holds_uids
-        self.example = shortened(example, _LONGEST_EXAMPLE) if isinstance(example, str) else example
-        self._has_parts = self._holds(_PART)
+        if isinstance(example, str):
+            example = shortened(example.replace(_IN_SHARD, ", "), _LONGEST_EXAMPLE)
+        self.example = example
+        self._has_parts, self.has_pairs = self._holds(_PART), self._holds(_IN_SHARD)
 
     def digest(self) -> str:
         return self._pairs.digest()
 
+    def shards_among(self, names: Iterable[str]) -> list[str]:
+        """Those of a shard's names that any pair has."""
+        return [x for name in names for x in _forms(name) if self._holds(x + _IN_SHARD)]
+
+    def has_pair(self, shards: Iterable[str], text: str) -> bool:
+        return any(self._holds(shard + _IN_SHARD + x) for shard in shards for x in _forms(text))
+
     def __contains__(self, text: str) -> bool:
         if not self._holds_uids:
-            # The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros.
-            forms = {plain_id(text), plain_id(text, is_number=True)}
-            if any(map(self._holds, forms)):
+            if any(map(self._holds, forms := _forms(text))):
                 return True
             if self._has_parts and text and any(self._holds(_PART + form) for form in forms):
                 raise ConfigError(
@@ -163,8 +178,9 @@ def _first_uid(pairs: Any) -> str | None:
 def _values_in(array: Any) -> Iterator[Any]:
     if not array.size:  # of any type: NumPy makes floats of an empty list
         return iter(())
-    if array.ndim != 1 or array.dtype.kind not in "iuSUO":
-        kinds = "a list of texts, whole numbers or u8,u8 pairs"
+    is_pairs = array.shape[1:] == (2,) and array.dtype.kind in "SUO"
+    if not is_pairs and (array.ndim != 1 or array.dtype.kind not in "iuSUO"):
+        kinds = "a list of texts, whole numbers, (shard, key) pairs or u8,u8 pairs"
         raise BadData(f"the ids must be {kinds}, not {array.dtype} of shape {array.shape}")
     return (value for block in blocks_of(array) for value in block.tolist())
 
@@ -234,17 +250,38 @@ def _unspoiled(text: str, line: int) -> str:
 
 
 def _checked(values: Iterable[Any]) -> Iterator[str | int]:
+    shards: set[str] = set()
     for value in values:
         if isinstance(value, BadData):
             raise value
+        if isinstance(value, dict) and value.keys() == {"shard", "key"}:
+            value = value["shard"], value["key"]
+        if isinstance(value, tuple | list | np.ndarray) and len(value) == 2:
+            shard, key = _shard_and_key(value)
+            yield shard + _IN_SHARD + key
+            if shard not in shards:
+                yield from (shard + _IN_SHARD, _IN_SHARD)[: 1 if shards else 2]
+                shards.add(shard)
+            continue
         if isinstance(value, bytes):
             value = id_in_bytes(value)
         if isinstance(value, int | np.integer):
             yield int(value)
         elif not isinstance(value, str):
-            raise BadData(f"each id must be a text or a whole number, not {value!r:.60}")
+            kinds = "a text, a whole number or a (shard, key) pair"
+            raise BadData(f"each id must be {kinds}, not {value!r:.60}")
         elif value := value.strip():
             yield value
+
+
+def _shard_and_key(pair: Any) -> tuple[str, str]:
+    """The pieces of a manifest or of a folder share their keys, so any stands for the whole."""
+    if len(parts := list(map(str, _checked(pair)))) != 2:
+        raise BadData(f"a pair must be a shard's name and a key, not {pair!r:.60}")
+    shard, key = parts
+    is_url = is_shard_name(shard) or is_table_name(shard)
+    shard = "/".join(name_parts(shard)) if is_url else _PIECE.sub("", shard)
+    return plain_id(shard), plain_id(key)
 
 
 def _hashed(values: Iterable[str | int]) -> Iterator[Any]:

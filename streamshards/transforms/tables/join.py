@@ -134,9 +134,12 @@ def join_of(
     location = location_of(folder)
     if not location.is_dir():
         raise ConfigError(f"join() takes a folder of JSON or Parquet files, and {location} is none")
-    urls = [url for origin in recipe.all_origins() for url in origin.urls]
     is_local = isinstance(location, LocalLocation)
     shown = str(Path(folder).expanduser() if is_local else location)
     return Join(
-        SideFiles(location, urls, recipe.limits, selection), shown, *selection, prefix, missing
+        SideFiles(location, recipe.urls, recipe.limits, selection),
+        shown,
+        *selection,
+        prefix,
+        missing,
     )

@@ -1,7 +1,5 @@
 """Finds, checks and parses the file that goes with each shard."""
 
-import functools
-import itertools
 import os
 import threading
 from collections.abc import Sequence
@@ -9,10 +7,10 @@ from typing import Any
 
 from ...core.errors import BadData
 from ...core.limits import Limits
-from ...core.urls import is_shard_name, local_path, name_parts
+from ...core.urls import is_shard_name, local_path
 from ...io.content_digests import digest, file_stamp
-from ...io.output.file_names import shard_path
 from ...io.output.locations import FileState, LocalLocation, Location
+from ...sidecars.names import SideNames
 from ...sidecars.rows import EVERYTHING, SIDE_FORMATS, Selection, load_rows
 from ...sources.job_shards import PIECES
 from .open_files import OpenFiles
@@ -33,7 +31,7 @@ class SideFiles:
         limits: Limits,
         selection: Selection = EVERYTHING,
     ) -> None:
-        self._selection = selection
+        self._selection, self._names = selection, SideNames(urls)
         self._folder, self._urls, self._limits = folder, urls, limits
         self._provenance = Provenance(folder, limits)
         self._parsed = OpenFiles()
@@ -48,7 +46,7 @@ class SideFiles:
 
     def name(self, url: str) -> str:
         """Of the shard's file, or of the one that it lacks."""
-        return str(self._find(url) or self._folder / f"{self._stems(url)[-1]}.json")
+        return str(self._find(url) or self._folder / f"{self._names.of(url)[-1]}.json")
 
     def paths(self, url: str) -> tuple[Location, ...]:
         """Empty if the folder has nothing for the shard."""
@@ -91,25 +89,10 @@ class SideFiles:
                 self._provenance.warn(str(error))
                 raise
 
-    @functools.cached_property
-    def _shared_folders(self) -> int | None:
-        """How many leading folders a file's name may leave out. All, if the stems differ."""
-        parts = [_parts(url) for url in dict.fromkeys(self._urls)]
-        if len({each[-1] for each in parts}) == len(parts):
-            return None
-        columns = zip(*(each[:-1] for each in parts))
-        return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, columns)))
-
-    def _stems(self, url: str) -> list[str]:
-        parts = _parts(url)
-        spare = len(parts) - 1 if self._shared_folders is None else self._shared_folders
-        stems = ["/".join(parts[start:]) for start in range(spare + 1)]
-        return list(dict.fromkeys(name for stem in stems for name in (stem, shard_path(stem))))
-
     def _find(self, url: str) -> Location | None:
         """The longest end of the shard's path that the folder mirrors."""
         if url not in self._found:
-            stems = self._stems(url)
+            stems = self._names.of(url)
             files = (self._folder / f"{stem}.{format}" for format in SIDE_FORMATS for stem in stems)
             folders = (self._folder / f"{stem}{PIECES}" for stem in stems if not is_shard_name(url))
             found = next((file for file in files if file.is_file()), None) or next(
@@ -177,8 +160,3 @@ class SideFiles:
 
 def _format_of(path: Location) -> str:
     return path.name.rpartition(".")[2]
-
-
-def _parts(url: str) -> list[str]:
-    path = local_path(url)
-    return name_parts(url if path is None else os.path.abspath(path))
