@@ -22,16 +22,16 @@ def rates_on(shards: list[str], rounds: int) -> dict[str, float]:
     return race(runs, rounds)
 
 
-def measure() -> dict[str, Any]:
+def on(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     rates_on(corpus("small")[:2], rounds=1)
-    figures = {}
-    for kind in ("small", "web"):
-        rates = rates_on(corpus(kind), rounds=3)
-        best = max(peers.AUGMENTING, key=rates.__getitem__)
-        figures[kind] = {
-            "samples/s": rates,
-            "over the best stock peer": ratio(rates, "streamshards", best),
-            "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
-        }
-    return figures
+    rates = rates_on(corpus(kind), rounds=3)
+    best = max(peers.AUGMENTING, key=rates.__getitem__)
+    return {
+        "samples/s": rates,
+        "over the best stock peer": ratio(rates, "streamshards", best),
+        "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
+    }
+
+
+PARTS = {kind: functools.partial(on, kind) for kind in ("small", "web")}

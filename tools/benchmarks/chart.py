@@ -21,7 +21,7 @@ def measure() -> str:
     figures = json.loads((FOLDER / "throughput.json").read_text())
     chart = Figure(figsize=(9, 3.3), layout="constrained")
     colours = ["#1f6fb2" if name.startswith("streamshards") else "#a9b0b8" for name in LABELS]
-    for axes, kind in zip(chart.subplots(1, 2, sharey=True), figures):
+    for axes, kind in zip(chart.subplots(1, 2, sharey=True), ("small", "web")):
         rates = [figures[kind]["samples/s"][name] for name in LABELS]
         axes.bar_label(
             axes.barh(list(LABELS.values()), rates, color=colours), fmt="%.0f", padding=3

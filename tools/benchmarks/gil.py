@@ -5,6 +5,7 @@ higher on a full machine, since it also counts a holder that is waiting for a co
 """
 
 import ctypes
+import functools
 import json
 import os
 import re
@@ -50,17 +51,25 @@ def job(kind: str, processes: int) -> list[str]:
     return [sys.executable, "-m", __name__, kind, str(processes)]
 
 
+@functools.cache
+def built_clock() -> str:
+    source = Path(__file__).with_name("gil_clock.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", CLOCK, source, "-ldl"], check=True)
+    return str(CLOCK)
+
+
 def clocked(kind: str, processes: int, folder: Path | None = None) -> dict[str, float]:
     """The package is taken from the `folder`."""
-    environment = {**os.environ, "LD_PRELOAD": str(CLOCK), "PYTHONPATH": str(Path.cwd())}
+    corpus(kind)
+    environment = {**os.environ, "LD_PRELOAD": built_clock(), "PYTHONPATH": str(Path.cwd())}
     return json.loads(subprocess.check_output(job(kind, processes), env=environment, cwd=folder))
 
 
-def over_the_last_release() -> float:
+def over_the_last_release() -> dict[str, float]:
     folders = None, checkout_of_the_release(LAST_RELEASE)
     runs = [[clocked("small", 0, folder)["held"] for folder in folders] for _ in range(3)]
     now, then = map(statistics.median, zip(*runs))
-    return round(now / then, 3)
+    return {"now": round(now, 1), "0.2.0": round(then, 1), "share": round(now / then, 3)}
 
 
 def sampled(kind: str, processes: int) -> dict[str, float]:
@@ -80,21 +89,20 @@ def sampled(kind: str, processes: int) -> dict[str, float]:
     return {"microseconds": round(seconds / samples * 1e6, 1), **shares}
 
 
-def measure() -> dict[str, Any]:
-    source = Path(__file__).with_name("gil_clock.c")
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", CLOCK, source, "-ldl"], check=True)
-    corpus("small")
-    figures: dict[str, Any] = {"small, over the last release": over_the_last_release()}
-    for kind in _EPOCHS:
-        corpus(kind)
-        for name, processes in (("threads", 0), ("processes", CORES)):
-            runs = [clocked(kind, processes) for _ in range(3)]
-            figures[f"{kind}, {name}"] = {
-                "microseconds a sample": round(statistics.median(run["held"] for run in runs), 1),
-                "cores that it could feed": round(statistics.median(run["cores"] for run in runs)),
-                "py-spy": sampled(kind, processes),
-            }
-    return figures
+def on(kind: str, processes: int) -> dict[str, Any]:
+    runs = [clocked(kind, processes) for _ in range(3)]
+    return {
+        "microseconds a sample": round(statistics.median(run["held"] for run in runs), 1),
+        "cores that it could feed": round(statistics.median(run["cores"] for run in runs)),
+        "py-spy": sampled(kind, processes),
+    }
+
+
+PARTS = {"against 0.2.0": over_the_last_release} | {
+    f"{kind}, {name}": functools.partial(on, kind, processes)
+    for kind in _EPOCHS
+    for name, processes in (("threads", 0), ("processes", CORES))
+}
 
 
 def run_job(kind: str, processes: int) -> None:

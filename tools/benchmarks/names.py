@@ -5,6 +5,7 @@ default prompt of other models does. `begun` is the default model's own default.
 the default prompts get of a crawl's alt-texts.
 """
 
+import functools
 import re
 import statistics
 import tempfile
@@ -74,16 +75,16 @@ def crawled(first: int) -> dict[str, Any]:
     }
 
 
-def measure() -> dict[str, Any]:
-    found = {}
-    for first, (half, pictures) in enumerate(HALVES.items()):
-        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            found[f"{half}, junk"] = crawled(first)
-            data = write(pictures, f"{scratch}/data")
-            for way, options in WAYS.items():
-                captions, scores = f"{scratch}/{way}", f"{scratch}/{way}-scores"
-                ss.caption(data, captions, progress=False, **options)
-                ss.score(data, scores, captions=captions, progress=False)
-                samples = list(ss.shards(data).join(captions).join(scores))
-                found[f"{half}, {way}"] = figures(pictures, samples)
-    return found
+def captioned(pictures: list[NamedPicture], options: dict[str, Any]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+        data, captions, scores = write(pictures, f"{scratch}/data"), f"{scratch}/a", f"{scratch}/b"
+        ss.caption(data, captions, progress=False, **options)
+        ss.score(data, scores, captions=captions, progress=False)
+        return figures(pictures, list(ss.shards(data).join(captions).join(scores)))
+
+
+PARTS = {f"{half}, junk": functools.partial(crawled, n) for n, half in enumerate(HALVES)} | {
+    f"{half}, {way}": functools.partial(captioned, pictures, options)
+    for half, pictures in HALVES.items()
+    for way, options in WAYS.items()
+}

@@ -94,6 +94,7 @@ def pictures(loader: Callable[[list[str]], peers.Batches], shards: list[str]) ->
 
 
 def views(kind: str) -> dict[str, Any]:
+    torch.set_num_threads(1)
     shards, others = corpus(kind)[:2], {"webdataset": webdataset_views, "dali": dali_views}
     runs = {name: functools.partial(pictures, each, shards) for name, each in others.items()}
     rates = race(runs | {"streamshards": functools.partial(drain, views_job(ss.shards(shards)))})
@@ -102,6 +103,7 @@ def views(kind: str) -> dict[str, Any]:
 
 
 def rand_augment() -> dict[str, Any]:
+    torch.set_num_threads(1)
     shards, augment = corpus("small"), v2.RandAugment()
     crop = v2.RandomResizedCrop(peers.SIZE, interpolation=_BICUBIC)
     whole = v2.Compose([crop, v2.RandomHorizontalFlip(), augment, v2.PILToTensor()])
@@ -131,7 +133,5 @@ def lanes() -> dict[str, Any]:
     return {"samples/s": rates, "over no lanes": ratio(rates, "8 lanes", "no lanes")}
 
 
-def measure() -> dict[str, Any]:
-    torch.set_num_threads(1)
-    figures = {f"views, {kind}": views(kind) for kind in ("small", "web")}
-    return figures | {"RandAugment": rand_augment(), "lanes": lanes()}
+PARTS = {f"views, {kind}": functools.partial(views, kind) for kind in ("small", "web")}
+PARTS |= {"RandAugment": rand_augment, "lanes": lanes}

@@ -41,7 +41,7 @@ TARGETS = (
     Target("Peak memory, over webdataset", "memory", ("over webdataset",), most=1),
     Target("Microseconds under the GIL, small", "gil", ("small, threads", _HELD), most=40),
     Target("Microseconds under the GIL, web", "gil", ("web, threads", _HELD), most=40),
-    Target("GIL time, over the last release", "gil", ("small, over the last release",), most=0.5),
+    Target("GIL time, over the last release", "gil", ("against 0.2.0", "share"), most=0.5),
     Target("Served images a second, over the last release", "server", ("over 0.2.0",), 2),
     Target("Share of junk alt-text in captions", "names", ("held out, junk", _REACHES), most=0.1),
     Target("Share of good alt-text lost", "names", ("held out, junk", _HARMED), most=0.05),
@@ -50,10 +50,10 @@ TARGETS = (
 
 
 def table(figures: Mapping[str, Any]) -> str:
-    """Of the benchmarks that ran. Empty if none of them has a target."""
+    """Of the benchmarks and parts that ran. Empty if none of them has a target."""
     rows = []
     for job, benchmark, keys, least, most in TARGETS:
-        if benchmark in figures:
+        if keys[0] in figures.get(benchmark, ()):
             found = functools.reduce(operator.getitem, keys, figures[benchmark])
             target = f"at most {most}" if most else f"at least {least}"
             is_met = found <= most if most else found >= least

@@ -30,18 +30,19 @@ def runners(shards: list[str], *names: str) -> dict[str, Callable[[], int]]:
     return {name: functools.partial(checked, runs[name]) for name in names}
 
 
-def measure() -> dict[str, Any]:
+def on(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
-    figures, names = {}, (*peers.STOCK, "webdataset_tuned", "streamshards", "streamshards_fast")
-    for kind in ("small", "web"):
-        race(runners(corpus("small")[:2], *names), rounds=1)
-        rates = race(runners(corpus(kind), *names), rounds=5)
-        best = max(peers.STOCK, key=rates.__getitem__)
-        figures[kind] = {
-            "samples/s": rates,
-            "over webdataset": ratio(rates, "streamshards", "webdataset"),
-            "over the best stock peer": ratio(rates, "streamshards", best),
-            "over tuned webdataset": ratio(rates, "streamshards", "webdataset_tuned"),
-            "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
-        }
-    return figures
+    names = (*peers.STOCK, "webdataset_tuned", "streamshards", "streamshards_fast")
+    race(runners(corpus("small")[:2], *names), rounds=1)
+    rates = race(runners(corpus(kind), *names))
+    best = max(peers.STOCK, key=rates.__getitem__)
+    return {
+        "samples/s": rates,
+        "over webdataset": ratio(rates, "streamshards", "webdataset"),
+        "over the best stock peer": ratio(rates, "streamshards", best),
+        "over tuned webdataset": ratio(rates, "streamshards", "webdataset_tuned"),
+        "fast=True over the best stock peer": ratio(rates, "streamshards_fast", best),
+    }
+
+
+PARTS = {kind: functools.partial(on, kind) for kind in ("small", "web")}
