@@ -37,9 +37,17 @@ def test_an_empty_list_excludes_nothing(tmp_path):
 )
 @pytest.mark.parametrize("exclude", [False, True])
 def test_ids_that_share_a_line_are_refused_in_few_words(text, exclude, tmp_path):
-    with pytest.raises(ss.ConfigError, match="one id to a line") as caught:
+    with pytest.raises(ss.ConfigError, match="ids.txt has .* one id to a line") as caught:
         run(SAMPLES.subset(save(tmp_path / "ids.txt", text.encode()), exclude=exclude))
     assert len(str(caught.value)) < 500
+
+
+def test_an_accent_may_be_stored_apart_from_its_letter(tmp_path):
+    names = ["caf\u00e9", "cafe\u0301", "cafe"]
+    samples = ss.samples([{"__key__": name} for name in names])
+    for name in names[:2]:
+        ids = save(tmp_path / f"{len(name)}.txt", name.encode())
+        assert keys(run(samples.subset(ids, exclude=True))) == ["cafe"]
 
 
 def test_an_id_may_hold_a_comma(tmp_path):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import struct
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -61,12 +62,17 @@ def id_in_bytes(data: bytes) -> str:
 
 
 def _forms(text: str) -> set[str]:
-    """The id 7 stands for the key 007 too, since tables and spreadsheets drop the zeros."""
-    return {plain_id(text), plain_id(text, is_number=True)}
+    """Spreadsheets drop the zeros of 007, and macOS stores accents apart from their letters."""
+    forms = {plain_id(text), plain_id(text, is_number=True)}
+    if not text.isascii():
+        forms |= {unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+    return forms
 
 
 class IdTable:
     """`example` is its first id, or None if it is empty."""
+
+    name = "the list of ids"
 
     def __init__(self, pairs: Any, example: str | int | None, holds_uids: bool = False) -> None:
         self._pairs, self._holds_uids = SortedPairs(pairs), holds_uids
@@ -91,7 +97,7 @@ class IdTable:
                 return True
             if self._has_parts and text and any(self._holds(_PART + form) for form in forms):
                 raise ConfigError(
-                    f"the file of ids has {shortened(text, _LONGEST_EXAMPLE)!r} on a line with "
+                    f"{self.name} has {shortened(text, _LONGEST_EXAMPLE)!r} on a line with "
                     "more, between commas or the like. Write one id to a line, or name the columns "
                     "in a header. If that whole line is one id, put it in double quotes"
                 )
@@ -125,9 +131,11 @@ def table_of_file(url: str, field: str, limits: Limits) -> IdTable:
                 )
                 path = str(copy)
         name = url.partition("?")[0].lower()
-        return _table_in(os.path.realpath(path), name, field, version, limits)
+        table = _table_in(os.path.realpath(path), name, field, version, limits)
     except (BadData, OSError, ValueError) as error:
         raise ConfigError(mask(f"cannot read the ids in {url}: {describe(error)}")) from None
+    table.name = mask(url)
+    return table
 
 
 def _table_in(path: str, name: str, field: str, version: str, limits: Limits) -> IdTable:
