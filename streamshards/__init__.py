@@ -1,6 +1,7 @@
 """Fast, resumable loading and captioning of image-text pairs in plain tar shards."""
 
 from . import testing
+from .adapters.model_inputs import model_inputs
 from .api.loader import Loader, gather_states
 from .api.lookup import lookup
 from .api.pipeline import Pipeline
@@ -49,6 +50,7 @@ __all__ = [
     "lookup",
     "manifest",
     "mix",
+    "model_inputs",
     "parquet",
     "recipe",
     "register",

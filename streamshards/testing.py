@@ -1,4 +1,4 @@
-"""A check for pipelines with your own sources and operators."""
+"""Checks for your own sources, operators and models."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .adapters.packing_check import check_packing
 from .api.loader import Loader
 from .api.pipeline import Pipeline
 from .contracts.recipe import Recipe
@@ -21,7 +22,7 @@ from .core.errors import BrokenPromiseError, ConfigError, FixedLayoutError, chec
 from .operators.bucket import BucketBatch
 from .runtime.options import Options
 
-__all__ = ["check_resume"]
+__all__ = ["check_packing", "check_resume"]
 
 
 class _Step(NamedTuple):

@@ -12,6 +12,8 @@ import transformers
 from ..api.loader import Loader, gather_states
 from ..core.errors import ConfigError, StateError
 from ..io.output.atomic import write_json
+from ..transforms.chat.stage import Chat
+from .model_inputs import model_inputs
 
 STATE_FILE = "streamshards_state.json"
 
@@ -23,7 +25,7 @@ class Trainer(transformers.Trainer):
 
     The pipeline makes the batches, and `args.max_steps` sets the length. Fields such as `__key__`
     and `__valid__` reach `compute_loss`, which keeps them from the model. Padding adds nothing to
-    the loss.
+    the loss. Packed rows and conversations reach the model through `ss.model_inputs`.
     """
 
     def __init__(self, *args: Any, loader: Loader, **kwargs: Any) -> None:
@@ -45,15 +47,18 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         valid = torch.as_tensor(inputs.get("__valid__", True))
         given = {name: value for name, value in inputs.items() if not name.startswith("__")}
-        if "segment_ids" in given:  # with a cache, a model lets a row's samples see each other
-            given["use_cache"] = False
+        if not valid.any():
+            given |= {"labels": inputs["__labels__"]} if "__labels__" in inputs else {}
+        elif not valid.all() and "__labels__" not in inputs:
+            given = {name: _real_rows(value, valid) for name, value in given.items()}
+        if "segment_ids" in given or self.loader._recipe.has(Chat):
+            given = model_inputs(model, given)
+            if torch.is_tensor(num_items_in_batch):  # conversations may have nothing to train on
+                num_items_in_batch = num_items_in_batch.clamp(min=1)
         if not valid.any():
             # The model still runs, since the other ranks wait for this one's gradients.
-            given |= {"labels": inputs["__labels__"]} if "__labels__" in inputs else {}
             loss, outputs = super().compute_loss(model, given, return_outputs=True)
             return (loss * 0, outputs) if return_outputs else loss * 0
-        if not valid.all() and "__labels__" not in inputs:
-            given = {name: _real_rows(value, valid) for name, value in given.items()}
         return super().compute_loss(model, given, return_outputs, num_items_in_batch)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:

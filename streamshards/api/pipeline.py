@@ -13,8 +13,8 @@ from ..contracts.operator import Operator
 from ..contracts.recipe import Recipe, Stage
 from ..core.errors import ConfigError, check_int, check_names
 from ..io.output.atomic import local_output
-from ..operators.batch import Batch
-from ..operators.best_fit import Pack
+from ..operators.batch import Batch, Budget
+from ..operators.best_fit import pack_of
 from ..operators.bucket import BucketBatch
 from ..operators.collate import Collate
 from ..operators.compose import Compose
@@ -28,9 +28,12 @@ from ..operators.take import Take
 from ..runtime.options import Options
 from ..sidecars.rows import Selection
 from ..transforms.arrays import DecodeArrays
+from ..transforms.audio.decode import DecodeAudio
 from ..transforms.batching.padding import paddings
 from ..transforms.by_extension import Decode
 from ..transforms.cache.sample_cache import Cache
+from ..transforms.chat.processor import ChatProcessor
+from ..transforms.chat.stage import Chat
 from ..transforms.fields import Keep, Rename, ToTuple
 from ..transforms.functions import Filter, Map, MapChunks
 from ..transforms.image.decode import DecodeImage, colour_of
@@ -38,6 +41,7 @@ from ..transforms.image.encode import EncodeImage
 from ..transforms.image.geometry import Size, check_buckets, check_size
 from ..transforms.image.info import ImageInfo
 from ..transforms.image.on_device import DecodeImageOnDevice
+from ..transforms.image.several import several_of
 from ..transforms.image.views.decode_views import DecodeViews, check_views
 from ..transforms.image.views.view import View
 from ..transforms.normalize import Normalize, picture_places, statistics
@@ -47,7 +51,7 @@ from ..transforms.text.choose import Choose, caption_weights
 from ..transforms.text.tokenize import Tokenize, token_fields
 from ..transforms.text.tokenizers import encoder_for
 from ..transforms.to_device import To, device_name
-from ..transforms.video import DecodeVideo
+from ..transforms.video.decode import DecodeVideo
 from .dataset import Dataset
 from .loader import Loader
 
@@ -333,6 +337,34 @@ class Pipeline:
         kind = str(format).lower().replace("jpg", "jpeg")
         return self._then(EncodeImage(kind, quality, _out(field), self._recipe.limits))
 
+    def decode_images(
+        self,
+        size: Size | None = None,
+        *,
+        max_pixels: int | None = None,
+        field: str | Sequence[str] | None = None,
+        out: str = "images",
+        **options: Any,
+    ) -> "Pipeline":
+        """Replaces a sample's pictures, be they none, one or many, by a list of uint8 3 x H x W.
+
+        They are those of a list column, or the members in natural order (2.jpg before 10.jpg),
+        unless the JSON's `image` or `images` names them. One bad picture makes the sample bad.
+
+        Args:
+            max_pixels: A larger picture is shrunk to at most so many, and keeps its shape.
+            field: The fields to take, in this order. A sample may lack some of them.
+            size, options: As for `decode_image`. Each picture has its own crop and bucket.
+
+        Example:
+            ss.parquet("finevision/").decode_images(max_pixels=1_000_000)
+        """
+        most = 0 if max_pixels is None else check_int("max_pixels", max_pixels)
+        fast = bool(options.pop("fast", False))  # which here needs no size
+        one = self.decode_image(size, **options)._recipe.stages[-1]
+        named = None if field is None else check_names("field", field)
+        return self._then(several_of(one, named, _out(out), most, fast))
+
     def decode_views(
         self,
         views: Mapping[str, View | Sequence[View]],
@@ -409,6 +441,40 @@ class Pipeline:
         settings = length, pad_id, field, side, pad, add_special_tokens, token_fields(out)
         return self._then(Tokenize(encoder, encoder.name, *settings))
 
+    def chat(
+        self,
+        processor: Any,
+        *,
+        length: int,
+        field: str | None = None,
+        train_on: Literal["assistant", "all"] = "assistant",
+    ) -> "Pipeline":
+        """Sets what the processor gives for a sample's conversation and `images`, and `labels`.
+
+        It reads `messages`, `conversations` or `texts`, in the layouts of OpenAI, LLaVA, ShareGPT
+        and FineVision. `<image>` in a string stands for a picture, and pictures with no such place
+        open the first user turn. Other control strings in a message are spaced out. `pack` and
+        `batch` know its fields, and `ss.model_inputs` hands their batches to a model.
+
+        Args:
+            processor: A name, a processor or a tokenizer with a chat template. It is copied.
+            length: A sample with more tokens is bad.
+            field: The field, or the key of the JSON, that holds the conversation.
+            train_on: Labels are -100 but for the assistant's words and the token that ends each
+                of its turns. With "all" they are -100 only for the pictures.
+
+        Raises:
+            ConfigError: The processor does not load, or has no chat template.
+
+        Example:
+            samples.decode_images().chat("HuggingFaceTB/SmolVLM-256M-Instruct", length=4096)
+        """
+        own, recipe = ChatProcessor(processor), self._recipe
+        pictures = "images", *(name for name in picture_places(recipe) if name != "video")
+        return self._then(
+            Chat(own, own.name, length, _field(field), train_on, pictures, recipe.limits)
+        )
+
     def decode_arrays(self, *fields: str, entry: str | None = None) -> "Pipeline":
         """Turns .npy, .npz, safetensors and .pt bytes into tensors, under the same field.
 
@@ -423,17 +489,50 @@ class Pipeline:
         frame_interval: int = 1,
         start_interval: int = 1,
         size: Size | None = None,
-        start: str = "random",
+        start: Literal["random", "first", "spread"] = "random",
+        field: str | None = None,
+        fps: float | None = None,
+    ) -> "Pipeline":
+        """Replaces the video by `video`: uint8, T x 3 x H x W. A cut file is a bad sample.
+
+        Args:
+            frame_interval: Takes every n-th frame. A video that is too short for that is bad.
+            fps: Takes frames that are `1 / fps` seconds apart instead, and sets `frame_times`.
+            start: "spread" takes the frames at the middles of `num_frames` equal spans instead,
+                repeats those of a short video, and sets `frame_times`, in seconds.
+            start_interval: A random clip starts at a multiple of so many frames.
+            size: Each frame covers it, and its middle is kept.
+
+        Example:
+            ss.shards("videos/").decode_video(8, start="spread", size=224)
+        """
+        size = None if size is None else check_size(size)
+        clip = num_frames, frame_interval, start_interval, size, start
+        return self._then(DecodeVideo(*clip, _field(field), self._recipe.limits, fps))
+
+    def decode_audio(
+        self,
+        rate: int,
+        *,
+        channels: int = 1,
+        seconds: float | None = None,
+        start: Literal["random", "first"] = "random",
         field: str | None = None,
     ) -> "Pipeline":
-        """Replaces the video by `video`: uint8, T x 3 x H x W. A short clip is a bad sample."""
-        size = None if size is None else check_size(size)
+        """Sets `audio`: float32, channels x samples, as `ffmpeg` resamples and mixes it.
+
+        It replaces a WAV, FLAC, MP3, Ogg or M4A file, and else takes the sound of a video. A cut
+        file is a bad sample, and so is more sound than `ss.Limits(audio_seconds=...)` allows.
+
+        Args:
+            rate: Samples a second.
+            seconds: Takes a clip of at most this length, which begins as `start` says.
+
+        Example:
+            ss.shards("speech/").decode_audio(16_000, seconds=30).batch(8, pad=["audio"])
+        """
         limits = self._recipe.limits
-        return self._then(
-            DecodeVideo(
-                num_frames, frame_interval, start_interval, size, start, _field(field), limits
-            )
-        )
+        return self._then(DecodeAudio(rate, channels, seconds, start, _field(field), limits))
 
     def cache(
         self,
@@ -483,9 +582,11 @@ class Pipeline:
         """Rows of `length` tokens that hold whole samples, with `position_ids` and `segment_ids`.
 
         `fields` have a value for each token, and are padded with `fill`: -100 for `labels`, else
-        0. A row's other fields are lists. A longer sample is bad, unless `too_long="cut"`.
+        0. A row's other fields are lists. A longer sample is bad, unless `too_long="cut"`. After
+        `chat` it needs no `fields`. `ss.model_inputs` hands a batch of rows to a model.
         """
-        return self._then(Pack(length, check_names("fields", fields), fill, too_long, hold))
+        names = check_names("fields", fields)
+        return self._then(pack_of(self._recipe, length, names, fill, too_long, hold))
 
     def batch(
         self,
@@ -497,21 +598,24 @@ class Pipeline:
         collate: Callable[[list[Any]], Any] | None = None,
         pad: str | Sequence[str] | Mapping[str, Any] = (),
         cost: Callable[[Any], float] | None = None,
+        budget: Budget = "sum",
     ) -> "Pipeline":
         """Stacks tensors, arrays and numbers, and lists the rest. Only the last batch is short.
 
         Ragged fields raise, unless `pad` names them, as in `["emb"]`, `{"labels": -100}` or
         `{"emb": {"axis": 0}}`. With `cost`, `size` is a budget: a batch closes
-        before the sample that would exceed it.
+        before the sample that would exceed it. `budget="padded"` counts the largest cost times
+        the number of samples, which is what padding will take.
 
         With `by`, a field or a function, only samples of one bucket share a batch, and `size` may
         map buckets to sizes. When more than `hold` wait, the oldest group leaves as a short batch.
         """
+        settings = drop_last, collate, paddings(pad), cost, budget
         if by is not None:
-            return self._then(BucketBatch(size, by, hold, drop_last, collate, paddings(pad), cost))
+            return self._then(BucketBatch(size, by, hold, *settings))
         if isinstance(size, Mapping) or hold is not None:
             raise ConfigError("hold=, and a size for each bucket, need by= to say the bucket")
-        return self._then(Batch(size, drop_last, collate, paddings(pad), cost))
+        return self._then(Batch(size, *settings))
 
     def collate(
         self,

@@ -133,8 +133,8 @@ class Origin(ABC):
     @abstractmethod
     def node(self, reading: Reading) -> Node: ...
 
-    def with_own_stages(self, stages: list[Stage]) -> list[Stage]:
-        """Adds the slow part of reading, which runs in the pool like any stage."""
+    def with_own_stages(self, stages: list[Stage], later: Sequence[Stage] = ()) -> list[Stage]:
+        """Adds the slow part of reading, which runs in the pool. `later` stages follow a mix."""
         return stages
 
     def identity(self) -> Identity:

@@ -122,6 +122,11 @@ class Transform(Stage):
         return False
 
     @property
+    def is_bulky(self) -> bool:
+        """Whether one result may take hundreds of megabytes, so that few are made ahead."""
+        return False
+
+    @property
     def items_at_once(self) -> int:
         """How many items are worth gathering for one call of `run`."""
         return 1

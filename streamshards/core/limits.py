@@ -19,6 +19,7 @@ class Limits:
     sample_bytes: int = 512 << 20
     text_bytes: int = 64 << 20
     side_pixels: int = 1 << 22
+    audio_seconds: int = 7200
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -12,9 +12,11 @@ PLAIN_TEXT_FIELDS = ("txt", "text", "transcript")
 JSON_FIELDS = ("json", "jsn")
 NUMBER_FIELDS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 VIDEO_FIELDS = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
+AUDIO_FIELDS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac")
+SOUND_FIELDS = (*AUDIO_FIELDS, *VIDEO_FIELDS)
 ARRAY_FIELDS = ("npy", "npz", "safetensors", "pt", "pth")
 GZIPPED_TEXT = ("json.gz", "txt.gz")
-_MEDIA_FIELDS = frozenset((*IMAGE_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS))
+_MEDIA_FIELDS = frozenset((*IMAGE_FIELDS, *SOUND_FIELDS, *ARRAY_FIELDS))
 
 
 class Need(NamedTuple):
@@ -26,7 +28,7 @@ class Need(NamedTuple):
     @property
     def usual(self) -> bool:
         """Whether it is a stage's default, and no name that the user gave."""
-        return self.fields in (IMAGE_FIELDS, TEXT_FIELDS, VIDEO_FIELDS, ARRAY_FIELDS)
+        return self.fields in (IMAGE_FIELDS, TEXT_FIELDS, VIDEO_FIELDS, SOUND_FIELDS, ARRAY_FIELDS)
 
     def is_met_by(self, field: str) -> bool:
         if field in self.fields or self.by_hand:

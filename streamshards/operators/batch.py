@@ -7,7 +7,7 @@ import numbers
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ..contracts.address import Address
 from ..contracts.item import Chunk, Item, gone
@@ -24,12 +24,21 @@ from ..contracts.operator import Operator
 from ..contracts.position import Position, State
 from ..contracts.recipe import Recipe, Stage
 from ..contracts.stats import Stats
-from ..core.errors import BadData, bad_sample, check_callable, check_int, describe
+from ..core.errors import (
+    BadData,
+    ConfigError,
+    bad_sample,
+    check_callable,
+    check_choice,
+    check_int,
+    describe,
+)
 from ..transforms.batching.padding import Padding
 from ..transforms.batching.stacking import Group, check_collate, stack_for
 
 # Dropped samples ride along with the next batch, unless it takes this many to come.
 _MOST_RIDERS = 256
+Budget: TypeAlias = Literal["sum", "padded"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,12 +50,12 @@ class Batch(Stage):
     collate: Callable[[list[Any]], Any] | None = None
     pad: tuple[Padding, ...] = ()
     cost: Callable[[Any], float] | None = None
+    budget: Budget = "sum"
 
     def __post_init__(self) -> None:
         check_int("size", self.size)
         check_collate("collate", self.collate, self.pad)
-        if self.cost is not None:
-            check_callable("cost", self.cost)
+        check_cost(self.cost, self.budget)
 
     def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         return [*before, self, stack_for(recipe, self.collate, self.pad)]
@@ -59,20 +68,37 @@ class Batch(Stage):
         return not (self.collate or self.cost)
 
 
+def check_cost(cost: Any, budget: Budget) -> None:
+    check_choice("budget", budget, "sum", "padded")
+    if cost is not None:
+        check_callable("cost", cost)
+    elif budget == "padded":
+        raise ConfigError('budget="padded" needs cost=, which gives the length of a sample')
+
+
+def total_with(price: float, spent: float, count: int, budget: Budget) -> float:
+    """What `count` samples that have cost `spent` will cost with one more."""
+    if budget == "sum" or not count:
+        return spent + price
+    return max(price * (count + 1), spent + spent / count)
+
+
 class Gather(Operator):
     """Lists of neighbouring samples that cost at most `size`."""
 
-    def __init__(self, size: int, cost: Callable[[Any], float] | None) -> None:
-        self.size, self.cost = size, cost
+    def __init__(self, size: int, cost: Callable[[Any], float] | None, budget: Budget) -> None:
+        self.size, self.cost, self.budget = size, cost, budget
         self.samples: list[Any] = []
         self.spent: float = 0
 
     def push(self, sample: Any) -> Iterator[list[Any]]:
         price = checked_cost(self.cost(sample)) if self.cost else 1
-        if self.spent + price > self.size:
+        spent = total_with(price, self.spent, len(self.samples), self.budget)
+        if spent > self.size:
             yield from self.flush()
+            spent = price
         self.samples.append(sample)
-        self.spent += price
+        self.spent = spent
         if self.spent >= self.size:
             yield from self.flush()
 
@@ -133,7 +159,7 @@ class BatchNode(Wrapper):
         self._batch, self._stats = batch, stats
 
     def open(self, context: StreamContext, state: State) -> Chunks:
-        gather = Gather(self._batch.size, self._batch.cost)
+        gather = Gather(self._batch.size, self._batch.cost, self._batch.budget)
         out: Chunk = []
         members: list[Item] = []
         before: Position | None = None
@@ -216,4 +242,5 @@ class BatchNode(Wrapper):
         return samples // size if self._batch.drop_last else -(-samples // size)
 
     def tuning(self) -> Any:
-        return self._batch.size, self.upstream.tuning()
+        size = self._batch.size
+        return size if self._batch.budget == "sum" else [size, "padded"], self.upstream.tuning()

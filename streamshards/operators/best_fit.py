@@ -1,6 +1,7 @@
 """The `pack` stage, which chooses the samples that share a row."""
 
 import bisect
+import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from ..contracts.recipe import Recipe, Stage
 from ..contracts.stats import Stats
 from ..core.errors import ConfigError, check_choice, check_int
 from ..transforms.batching.packed_rows import ROW_FIELDS, JoinRow, StripPadding, fill_values
+from ..transforms.chat.stage import chats_of, picture_fields_of
+from ..transforms.chat.waiting import MOST_BYTES, bytes_in, with_pixels_deferred
 from .bucket import PATIENCE
 from .custom.apply import OperatorNode
 
@@ -24,6 +27,7 @@ class Pack(Stage):
     fill: Mapping[str, float] | None = None
     too_long: str = "error"
     hold: int = 1000
+    has_pixels: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         check_int("length", self.length)
@@ -41,25 +45,48 @@ class Pack(Stage):
             raise ConfigError("the samples are packed already")
 
     def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
-        fill = dict(self.fill or {})
-        strip = StripPadding(self.length, fill, self.too_long == "cut")
-        return [*before, strip, self, JoinRow(self.length, fill)]
+        fill, is_chat = dict(self.fill or {}), bool(chats_of(recipe))
+        pictures = picture_fields_of(recipe)
+        strip = StripPadding(self.length, fill, self.too_long == "cut", is_chat, pictures)
+        join = JoinRow(self.length, fill, is_chat)
+        if not pictures:
+            return [*before, strip, self, join]
+        before, pixels = with_pixels_deferred(before)
+        return [*before, strip, dataclasses.replace(self, has_pixels=True), pixels, join]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         settings = self.length, self.fields[0], self.hold
-        return OperatorNode(
-            upstream, lambda _: BestFit(*settings), self.name, stats, settings=settings
+        node = OperatorNode(
+            upstream,
+            lambda _: BestFit(*settings, self.has_pixels),
+            self.name,
+            stats,
+            settings=settings,
         )
+        if self.has_pixels:
+            node.chunk_items = 1
+        return node
 
     def makes(self) -> tuple[str, ...]:
         return ROW_FIELDS
 
 
+def pack_of(
+    recipe: Recipe, length: int, fields: tuple[str, ...], fill: Any, too_long: str, hold: int
+) -> Pack:
+    """After `chat`, its fields are packed whether they are named or not."""
+    if (chats := chats_of(recipe)) and isinstance(fill, Mapping | None):
+        fields = tuple(dict.fromkeys(("input_ids", "labels", *fields)))
+        fill = {"input_ids": chats[0].engine.pad_id, **(fill or {})}
+    return Pack(length, fields, fill, too_long, hold)
+
+
 class BestFit(Operator):
     """A row begins with the oldest sample, and then always takes the longest that still fits."""
 
-    def __init__(self, length: int, field: str, hold: int) -> None:
+    def __init__(self, length: int, field: str, hold: int, counts_bytes: bool = False) -> None:
         self._length, self._field, self._hold, self._arrivals = length, field, hold, 0
+        self._counts_bytes, self._bytes = counts_bytes, 0
         self._pool: dict[int, Any] = {}  # by arrival
         self._by_size: list[tuple[int, int]] = []  # the size and minus the arrival, sorted
 
@@ -68,6 +95,8 @@ class BestFit(Operator):
         self._add(self._arrivals, sample)
         age = self._arrivals - next(iter(self._pool))
         if len(self._pool) > self._hold or age >= PATIENCE * self._hold:
+            yield self._row()
+        while self._bytes > MOST_BYTES:
             yield self._row()
 
     def flush(self) -> Iterator[list[Any]]:
@@ -84,6 +113,7 @@ class BestFit(Operator):
 
     def _add(self, arrival: int, sample: Any) -> None:
         self._pool[arrival] = sample
+        self._bytes += self._counts_bytes and bytes_in(sample)
         bisect.insort(self._by_size, (len(sample[self._field]), -arrival))
 
     def _row(self) -> list[Any]:
@@ -95,4 +125,6 @@ class BestFit(Operator):
             room -= size
             chosen.append(-key)
             end = bisect.bisect(self._by_size, (room, 0))
-        return [self._pool.pop(arrival) for arrival in sorted(chosen)]
+        row = [self._pool.pop(arrival) for arrival in sorted(chosen)]
+        self._bytes -= self._counts_bytes and bytes_in(row)
+        return row

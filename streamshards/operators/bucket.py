@@ -1,5 +1,6 @@
 """`batch(by=)`: only samples of one bucket share a batch."""
 
+import dataclasses
 import reprlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,11 +15,13 @@ from ..contracts.position import State
 from ..contracts.recipe import Recipe, Stage
 from ..contracts.stats import Stats
 from ..contracts.transform import StageContext, Transform
-from ..core.errors import BadData, ConfigError, check_callable, check_int, check_names
+from ..core.errors import BadData, ConfigError, check_int, check_names
 from ..core.members import missing
 from ..transforms.batching.padding import Padding
 from ..transforms.batching.stacking import Group, check_collate, stack_for
-from .batch import checked_cost, filled
+from ..transforms.chat.stage import picture_fields_of
+from ..transforms.chat.waiting import MOST_BYTES, bytes_in, with_pixels_deferred
+from .batch import Budget, check_cost, checked_cost, filled, total_with
 from .custom.apply import OperatorNode
 from .custom.runner import Leftover
 
@@ -38,6 +41,8 @@ class BucketBatch(Stage):
     collate: Callable[[list[Any]], Any] | None = None
     pad: tuple[Padding, ...] = ()
     cost: Callable[[Any], float] | None = None
+    budget: Budget = "sum"
+    has_pixels: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.size, Mapping):
@@ -50,19 +55,28 @@ class BucketBatch(Stage):
         if self.hold is not None:
             check_int("hold", self.hold)
         check_collate("collate", self.collate, self.pad)
-        if self.cost is not None:
-            check_callable("cost", self.cost)
+        check_cost(self.cost, self.budget)
 
     def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
         label = _Label(self.size, self.by, self.cost)
-        return [*before, label, self, stack_for(recipe, self.collate, self.pad)]
+        stack = stack_for(recipe, self.collate, self.pad)
+        if not picture_fields_of(recipe):
+            return [*before, label, self, stack]
+        before, pixels = with_pixels_deferred(before)
+        return [*before, label, dataclasses.replace(self, has_pixels=True), pixels, stack]
 
     def node(self, upstream: Node, stats: Stats) -> Node:
         largest = max(self.size.values()) if isinstance(self.size, Mapping) else self.size
         hold = self.hold or (_HELD_WITH_COST if self.cost else _BATCHES_HELD * largest)
         lists = OperatorNode(
-            upstream, lambda _: Buckets(hold), "batch(by=)", stats, settings=[self.size, hold]
+            upstream,
+            lambda _: Buckets(hold, self.budget, self.has_pixels),
+            "batch(by=)",
+            stats,
+            settings=[self.size, hold, *["padded"] * (self.budget == "padded")],
         )
+        if self.has_pixels:
+            lists.chunk_items = 1
         return BucketNode(lists, self, stats)
 
 
@@ -112,20 +126,22 @@ def _as_key(value: Any) -> Hashable:
 
 
 class Buckets(Operator):
-    def __init__(self, hold: int) -> None:
-        self._hold, self._arrivals, self._held = hold, 0, 0
+    def __init__(self, hold: int, budget: Budget = "sum", counts_bytes: bool = False) -> None:
+        self._hold, self._budget, self._arrivals, self._held = hold, budget, 0, 0
+        self._counts_bytes, self._bytes = counts_bytes, 0
         self._groups: dict[Hashable, _Waiting] = {}  # the oldest first
 
     def push(self, item: Labelled) -> Iterator[list[Labelled]]:
         self._arrivals += 1
         group = self._groups.get(item.bucket)
-        if group and group.spent + item.cost > item.budget:
+        if group and self._total(group, item) > item.budget:
             yield self._let_out(item.bucket)
         if self._add(item, self._arrivals) >= item.budget:
             yield self._let_out(item.bucket)
         while self._groups:
             bucket, oldest = next(iter(self._groups.items()))
-            if self._held <= self._hold and self._arrivals - oldest.since < PATIENCE * self._hold:
+            has_room = self._held <= self._hold and self._bytes <= MOST_BYTES
+            if has_room and self._arrivals - oldest.since < PATIENCE * self._hold:
                 break
             yield Leftover(self._let_out(bucket))
 
@@ -143,14 +159,19 @@ class Buckets(Operator):
 
     def _add(self, item: Labelled, arrival: int) -> float:
         group = self._groups.setdefault(item.bucket, _Waiting(arrival, []))
+        group.spent = self._total(group, item)
         group.items.append(item)
-        group.spent += item.cost
         self._held += 1
+        self._bytes += self._counts_bytes and bytes_in(item)
         return group.spent
+
+    def _total(self, group: "_Waiting", item: Labelled) -> float:
+        return total_with(item.cost, group.spent, len(group.items), self._budget)
 
     def _let_out(self, bucket: Hashable) -> list[Labelled]:
         items = self._groups.pop(bucket).items
         self._held -= len(items)
+        self._bytes -= self._counts_bytes and bytes_in(items)
         return items
 
 

@@ -41,7 +41,7 @@ class Planner:
         node = self._origin(recipe, around)
         stages = functools.reduce(
             lambda before, stage: stage.joined_to(before, recipe),
-            recipe.origin.with_own_stages(list(recipe.stages)),
+            recipe.origin.with_own_stages(list(recipe.stages), around.later),
             list[Stage](),
         )
         if epoch_samples:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class MapStyle(Origin):
             return SampledNode(self, self.sampler)
         return IndexedNode(self, bool(reading.buffer), self.presplit)
 
-    def with_own_stages(self, stages: list[Stage]) -> list[Stage]:
+    def with_own_stages(self, stages: list[Stage], later: Sequence[Stage] = ()) -> list[Stage]:
         return [FetchItem(self.dataset), *stages]
 
     def cache_identity(self) -> tuple[str, list[Any]]:

@@ -19,6 +19,12 @@ def video_decoders() -> ModuleType:
     return importlib.import_module("torchcodec.decoders")
 
 
+def audio_decoders() -> ModuleType:
+    if not hasattr(decoders := video_decoders(), "AudioDecoder"):
+        raise ConfigError("decoding sound needs torchcodec 0.3 or later")
+    return decoders
+
+
 def check_jpeg_decoder() -> None:
     """Versions before 1.0 have a `decode_jpeg` too, which races on a GPU."""
     if (version := _torchcodec("gpu").__version__).startswith("0."):

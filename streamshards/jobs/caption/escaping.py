@@ -1,8 +1,9 @@
 """Makes a sample's text safe in a prompt: one line, not too long, and no control token."""
 
 import re
-from collections.abc import Iterable
 from typing import Any
+
+from ...transforms.text.control_strings import ControlStrings
 
 _LONGEST_TOKEN = 64
 _BYTES_A_TOKEN = 4
@@ -15,9 +16,7 @@ class ForTokenizer:
 
     def __init__(self, processor: Any, most_tokens: int) -> None:
         self._tokenizer, self._most = processor.tokenizer, most_tokens
-        markers = sorted(set(_control_strings(processor)))
-        self._starts = re.compile(f"(?={'|'.join(map(re.escape, markers)) or '$.'})(.)", re.I)
-        self._lone = {ord(marker): " " for marker in markers if len(marker) == 1}
+        self.defused = ControlStrings(processor).spaced_out
 
     def __call__(self, text: str) -> str:
         text = self.defused(_one_line(text)[: self._most * _LONGEST_TOKEN])
@@ -25,10 +24,6 @@ class ForTokenizer:
         if len(ids) <= self._most:
             return text
         return str(self._tokenizer.decode(ids[: self._most])).rstrip("\ufffd")
-
-    def defused(self, text: str) -> str:
-        """`<image>` becomes `< image>`, which reads the same and controls nothing."""
-        return self._starts.sub(r"\1 ", text.translate(self._lone))
 
 
 def for_any_model(text: str, most_tokens: int) -> str:
@@ -43,13 +38,3 @@ def for_any_model(text: str, most_tokens: int) -> str:
 def _one_line(text: str) -> str:
     """Line breaks could pass for the turns of a chat."""
     return " ".join(text.split())
-
-
-def _control_strings(processor: Any) -> Iterable[str]:
-    tokenizer = processor.tokenizer
-    yield from map(str, tokenizer.all_special_tokens)
-    # Vocabularies also add plain words and runs of spaces, which control nothing.
-    yield from (token for token in tokenizer.get_added_vocab() if re.match(r"[<\[].*[>\]]", token))
-    for name, value in vars(processor).items():
-        if name.endswith(("_token", "_tag")) and value is not None and str(value).strip():
-            yield str(value)

@@ -139,7 +139,7 @@ class FusedNode(Wrapper):
         def blocked(seconds: float) -> None:
             self._feeder.blocked += seconds
 
-        ahead = pool.workers + (0 if fused.batched else pool.threads.size + 1)
+        ahead = pool.workers + (0 if fused.batched or self._is_bulky else pool.threads.size + 1)
         with pool.threads.held() as put:
             tasks = Background(
                 functools.partial(submit, put), ahead, context.scope, "feed", blocked
@@ -154,12 +154,16 @@ class FusedNode(Wrapper):
                     yield chunk
                     start = time.perf_counter()
 
+    @property
+    def _is_bulky(self) -> bool:
+        return any(step.stage.is_bulky for step in self._fused.stages)
+
     def _tasks(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """Sized by the time that items have taken so far. No result depends on it."""
         fused, wanted = self._fused, self._fused.items_at_once
         if fused.decodes_on_device:  # a device wants many samples in one call
             yield from _regrouped(chunks, lambda: max(wanted, CHUNK_ITEMS))
-        elif fused.on_device:  # whose memory is scarce
+        elif fused.on_device or self._is_bulky:  # where memory is scarce
             yield from _regrouped(chunks, lambda: wanted) if wanted > 1 else one_value_each(chunks)
         elif wanted > 1:
             yield from _regrouped(chunks, lambda: wanted * max(1, self._task_size // wanted))

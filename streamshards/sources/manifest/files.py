@@ -84,11 +84,15 @@ class DeferFiles(Transform):
 
 @dataclass(frozen=True, repr=False)
 class LoadFiles(Transform):
+    """With `takes_none`, a row may have no path, as a conversation without pictures has."""
+
     name = "files"
     columns: tuple[str, ...]
+    takes_none: bool = False
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        loaded = {column: value.loaded(column) for column in self.columns}
+        wanted = (x for x in self.columns if not self.takes_none or value.data.get(x))
+        loaded = {column: value.loaded(column) for column in wanted}
         return value.data | loaded
 
 

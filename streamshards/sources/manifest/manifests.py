@@ -72,12 +72,13 @@ class Manifest(Origin):
     def node(self, reading: Reading) -> Node:
         return _ManifestNode(self, bool(reading.buffer))
 
-    def with_own_stages(self, stages: list[Stage]) -> list[Stage]:
+    def with_own_stages(self, stages: list[Stage], later: Sequence[Stage] = ()) -> list[Stage]:
         if not self.files:
             return stages
         first = list(itertools.takewhile(lambda each: each.name in ("filter", "shuffle"), stages))
         defer = DeferFiles(self.files, self.root, self.allow_outside, self.limits)
-        return [defer, *first, LoadFiles(self.files), *stages[len(first) :]]
+        takes_none = any(each.name == "decode_images" for each in (*stages, *later))
+        return [defer, *first, LoadFiles(self.files, takes_none), *stages[len(first) :]]
 
     def for_job(self, known: Sequence[str], is_older: bool) -> Pieces:
         settings = self.key, self.files, self.root, self.allow_outside, self.limits

@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,13 @@ from ...contracts.item import Item
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError
 from ...core.members import missing
+from ..chat.processor import is_token_types
+from ..chat.stage import IGNORED_LABEL
 from ..containers import as_tensor, is_array
 from .padding import check_fits
 
 ROW_FIELDS = ("position_ids", "segment_ids")
-IGNORED_LABEL = -100
+BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _LABELS = ("labels", "shift_labels")
 
 
@@ -34,14 +36,28 @@ def fill_values(fields: tuple[str, ...], fill: Any) -> dict[str, float]:
     return {name: fill.get(name, IGNORED_LABEL if name in _LABELS else 0) for name in fields}
 
 
+def with_token_types(samples: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[str]]:
+    """Conversations and their fields of token types, where those that lack one have zeros."""
+    names = list(filter(is_token_types, dict.fromkeys(itertools.chain(*samples))))
+    return [
+        {name: torch.zeros_like(each["input_ids"]) for name in names if name not in each} | {**each}
+        for each in samples
+    ], names
+
+
 @dataclass(frozen=True, repr=False)
 class StripPadding(Transform):
-    """Checks each sample alone, so that a bad one never spoils a row."""
+    """Checks each sample alone, so that a bad one never spoils a row.
+
+    `pictures` are the fields that a processor makes of them.
+    """
 
     name = "pack"
     length: int
     fill: Mapping[str, float]
     cut: bool
+    is_chat: bool = False
+    pictures: frozenset[str] = frozenset()
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
         if not isinstance(value, Mapping):
@@ -68,12 +84,15 @@ class StripPadding(Transform):
         sizes |= {field: len(column) for field, column in columns.items()}
         if len(set(sizes.values())) > 1:
             raise BadData(f"the fields must have a value for each token, but have {sizes}")
-        if (size := max(sizes.values())) > self.length and not self.cut:
-            raise BadData(
-                f'it has {size} tokens, and a row only {self.length}; too_long="cut" cuts it'
-            )
+        if (size := max(sizes.values())) > self.length:
+            has_pictures = not self.pictures.isdisjoint(sample)
+            if has_pictures or not self.cut:
+                how = "one with pictures is never cut" if has_pictures else 'too_long="cut" cuts it'
+                raise BadData(f"it has {size} tokens, and a row only {self.length}; {how}")
+            if self.is_chat:
+                columns |= {name: sample[name] for name in filter(is_token_types, sample)}
         for field, column in columns.items():
-            check_fits(field, column.dtype, self.fill[field])
+            check_fits(field, column.dtype, self.fill.get(field, 0))
             sample[field] = column[: self.length].clone() if size > self.length else column
         return sample
 
@@ -96,13 +115,15 @@ class JoinRow(Transform):
     name = "pack"
     length: int
     fill: Mapping[str, float]
+    is_chat: bool = False
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
+        value, types = with_token_types(value) if self.is_chat else (value, [])
         names = dict.fromkeys(itertools.chain(*value))
         row: dict[str, Any] = {name: [sample.get(name) for sample in value] for name in names}
         sizes = np.array([len(column) for column in row[next(iter(self.fill))]])
         starts, used = np.cumsum(sizes) - sizes, int(sizes.sum())
-        for field, fill in self.fill.items():
+        for field, fill in (dict.fromkeys(types, 0) | {**self.fill}).items():
             tokens = torch.cat(row[field])
             row[field] = tokens.new_full((self.length, *tokens.shape[1:]), fill)
             row[field][:used] = tokens
@@ -121,9 +142,4 @@ def sequence_bounds(position_ids: torch.Tensor) -> dict[str, Any]:
     positions = position_ids.numpy().reshape(-1)
     bounds = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
     longest, both = int(np.diff(bounds).max()), torch.from_numpy(bounds)
-    return {
-        "cu_seq_lens_q": both,
-        "cu_seq_lens_k": both,
-        "max_length_q": longest,
-        "max_length_k": longest,
-    }
+    return dict(zip(BOUNDS, (both, both, longest, longest)))

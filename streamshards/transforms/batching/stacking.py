@@ -13,10 +13,11 @@ from ...contracts.item import Item
 from ...contracts.recipe import Recipe
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_callable
+from ..chat.stage import IGNORED_LABEL, chats_of, picture_fields_of
 from ..containers import Pair, as_tensor, is_array, is_tensordict
 from ..text.tokenize import Tokenize
 from .blocks import is_row, stack_rows, tensor_of
-from .packed_rows import sequence_bounds
+from .packed_rows import sequence_bounds, with_token_types
 from .padding import Padding, padded
 
 _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
@@ -37,7 +38,7 @@ def check_collate(name: str, collate: Any, pad: tuple[Padding, ...]) -> None:
 
 
 def _unpadded_tokens(recipe: Recipe) -> dict[str, Padding]:
-    """The fields whose padding `tokenize` leaves to the batch."""
+    """The fields whose padding `tokenize` or `chat` leaves to the batch."""
     found: dict[str, Padding] = {}
     for stage in itertools.takewhile(lambda stage: not stage.makes_batches, recipe.all_stages()):
         if isinstance(stage, Tokenize) and stage.pad == "longest":
@@ -47,6 +48,9 @@ def _unpadded_tokens(recipe: Recipe) -> dict[str, Padding]:
                     raise ConfigError(
                         'tokenize(pad="longest") stages of one batch need one side and pad_id'
                     )
+    for chat in chats_of(recipe):
+        fills = {"input_ids": chat.engine.pad_id, "attention_mask": 0, "labels": IGNORED_LABEL}
+        found |= {field: Padding(field, fill, side="right") for field, fill in fills.items()}
     return found
 
 
@@ -57,6 +61,8 @@ class Stack(Transform):
     pad: tuple[Padding, ...]
     tokens: Mapping[str, Padding]
     packed: bool
+    is_chat: bool = False
+    pictures: frozenset[str] = frozenset()  # the fields that a processor made of them
 
     @property
     def runs_user_code(self) -> bool:
@@ -90,18 +96,21 @@ class Stack(Transform):
     def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         pad = {padding.field: padding for padding in self.pad}
         batch: dict[str, Any] = {}
+        samples, types = with_token_types(samples) if self.is_chat else (samples, [])
+        tokens = {field: Padding(field) for field in types} | {**self.tokens}
         for field in dict.fromkeys(itertools.chain(*samples, pad)):
             column = [sample.get(field) for sample in samples]
-            is_tokens = field in self.tokens
+            is_tokens = field in tokens
             if is_tokens or field in pad:
                 column = list(map(tensor_of, column))
             if is_tokens and all(map(is_array, column)):
-                batch[field], _ = padded(column, self.tokens[field])
+                batch[field], _ = padded(column, tokens[field])
             elif field in pad:
                 padding = self._beside_tokens(pad[field], column, samples)
                 batch[field], batch[f"{field}_mask"] = padded(column, padding)
             else:
-                batch[field] = column if field == "__key__" else _stack(column, repr(field))
+                is_listed = field == "__key__" or field in self.pictures
+                batch[field] = column if is_listed else _stack(column, repr(field))
         if self.packed and torch.is_tensor(batch.get("position_ids")):
             batch |= sequence_bounds(batch["position_ids"])
         return batch
@@ -132,7 +141,8 @@ def stack_for(
     kind: type[Stack] = Stack,
 ) -> Stack:
     packed = any("segment_ids" in (stage.makes() or ()) for stage in recipe.all_stages())
-    return kind(collate, pad, {} if packed else _unpadded_tokens(recipe), packed)
+    tokens = {} if packed else _unpadded_tokens(recipe)
+    return kind(collate, pad, tokens, packed, bool(chats_of(recipe)), picture_fields_of(recipe))
 
 
 def _have_one_shape(*values: Any) -> bool:

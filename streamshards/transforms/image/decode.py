@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from PIL import Image, ImageColor
 from ...contracts.item import Chunk, Item
 from ...contracts.recipe import Recipe, Stage
 from ...contracts.transform import StageContext, Transform
-from ...core.errors import BadData, ConfigError, check_callable, check_choice
+from ...core.errors import BadData, ConfigError, check_callable, check_choice, check_int
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import IMAGE_FIELDS, Need, spellings
 from ..batching.blocks import array_of, rows_of, tensor_of
@@ -48,6 +48,8 @@ class DecodeImage(Transform):
     name = "decode_image"
     needs_samples = True
     handles_rows = True
+    # Each picture of a list then has a bucket of its own, which no field describes.
+    makes_lists: ClassVar[bool] = False
     size: Size | None = None
     field: str | tuple[str, ...] | None = None
     crop: str = "center"
@@ -62,6 +64,7 @@ class DecodeImage(Transform):
     keeps_bytes: bool = False
     buckets: tuple[tuple[int, int], ...] = ()
     limits: Limits = dataclasses.field(default=DEFAULT_LIMITS, repr=False)
+    max_pixels: int = 0  # for any number
 
     def __post_init__(self) -> None:
         check_choice("crop", self.crop, "center", "random", "pad", "fit")
@@ -75,8 +78,13 @@ class DecodeImage(Transform):
             check_callable("transform", self.transform)
         if self.buckets and (self.size or self.crop in ("pad", "fit")):
             raise ConfigError('buckets= takes no size, and crop="center" or "random"')
-        if self.size is None and not self.buckets and (self.crop != "center" or self.fast):
+        is_sized = self.size is not None or self.buckets
+        if not is_sized and (self.crop != "center" or (self.fast and not self.max_pixels)):
             raise ConfigError("crop= and fast= need a size")
+        sizes = self.buckets or [geometry.as_pair(self.size or 0)]
+        most = check_int("max_pixels", self.max_pixels, 0)
+        if most and self.crop != "fit" and any(rows * columns > most for rows, columns in sizes):
+            raise ConfigError(f"that size has more than max_pixels={most}")
         for name, span in (("scale", self.scale), ("ratio", self.ratio)):
             if not isinstance(span, tuple) or len(span) != 2 or not 0 < span[0] <= span[1]:
                 raise ConfigError(f"{name} must be (low, high) with 0 < low <= high, not {span!r}")
@@ -133,7 +141,8 @@ class DecodeImage(Transform):
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.size, self.crop, self.scale, self.ratio, self.flip, self.buckets)
+        crop = self.size, self.crop, self.scale, self.ratio, self.flip, self.buckets
+        return Framing(*crop, max_pixels=self.max_pixels)
 
     def run(self, items: Chunk, context: StageContext) -> None:
         # Pictures that keep their size may be large, so they are not all decoded at once.
@@ -166,7 +175,7 @@ class DecodeImage(Transform):
             if item in leads:
                 return framing._replace(like=leads[item])
             leads[item] = size[::-1] if turn.transpose else size
-        if self.buckets:
+        if self.buckets and not self.makes_lists:
             item.value.update(framing.conditioning(*size, turn, seed))
         return framing
 
@@ -174,9 +183,9 @@ class DecodeImage(Transform):
         self, items: Chunk, field: str | None, out: str, context: StageContext, leads: Leads | None
     ) -> None:
         framing, fast, limits, is_random = self.framing, self.fast, self.limits, self.is_random
-        is_plain = leads is None and not self.buckets
+        is_plain = leads is None and (self.makes_lists or not self.buckets)
         planner = plan_for if is_random else usual_plan_for
-        if is_plain and self.crop == "random" and not self.target:
+        if is_plain and self.crop == "random" and self.size and not self.target:
             planner = drawn_plan_for
         groups: dict[Any, list[Picture]] = defaultdict(list)
         for item in items:
@@ -219,7 +228,7 @@ class DecodeImage(Transform):
             return [self._transformed(each, context._replace(wants_rows=False)) for each in image]
         assert self.transform
         result = self.transform(pillow.picture_of(array_of(image)))
-        is_cropped = bool(self.size or self.buckets)
+        is_cropped = bool(self.size or self.buckets or self.makes_lists)
         if result is None and is_cropped:
             raise ConfigError("the transform returned None. Does it lack a return?")
         if not isinstance(result, Image.Image) or not is_cropped:

@@ -1,11 +1,18 @@
-"""Which field of a sample is its picture."""
+"""Which fields of a sample are its pictures."""
 
 import functools
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.errors import BadData
-from ...core.members import find_field, image_fields, missing
+from ...core.limits import Limits
+from ...core.members import IMAGE_FIELDS, fields_of, find_field, image_fields, missing
+from ...io.listing import natural_order
+from ..records import Values
 from .formats import format_of
+
+_PICTURE_COLUMN = re.compile(r"(?i)(?:image|img)s?[_.]?\d*")
 
 
 def image_field(sample: dict[str, Any], choices: str | None) -> str:
@@ -35,3 +42,57 @@ def unnamed_images(sample: dict[str, Any]) -> list[str]:
 def _holds_images(field: str, data: Any) -> bool:
     first = data[0] if isinstance(data, list) and data else data
     return field in ("image", "images") or (isinstance(first, bytes) and bool(format_of(first)))
+
+
+def picture_fields(sample: Mapping[str, Any]) -> list[str]:
+    """All that hold pictures: members in natural order, or else columns in their own."""
+    fields = [field for field in sample if isinstance(field, str) and _listed(sample[field])]
+    members = sorted(fields_of(fields, IMAGE_FIELDS), key=natural_order)
+    return members or [field for field in fields if _is_picture_column(field, sample[field])]
+
+
+def pictures_of(
+    sample: Mapping[str, Any], named: Sequence[str] | None, limits: Limits
+) -> tuple[list[str], list[Any]]:
+    """The fields that hold a sample's pictures, and those in their order. There may be none."""
+    if named:
+        fields = [field for choices in named if (field := find_field(sample, choices))]
+        if not fields and picture_fields(sample):
+            raise missing(f"field {' or '.join(map(repr, named))}", sample)
+    else:
+        fields = _as_the_record_says(picture_fields(sample), sample, limits)
+    return fields, [picture for field in fields for picture in _listed(sample[field])]
+
+
+def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    return [] if cell is None or (isinstance(cell, str) and not cell) else [cell]
+
+
+def _is_picture_column(field: str, cell: Any) -> bool:
+    """By its name too, so that a damaged picture is not taken for none."""
+    if _PICTURE_COLUMN.fullmatch(field):
+        return not all(isinstance(each, str | int) for each in _listed(cell))
+    return any(isinstance(each, bytes) and format_of(each) for each in _listed(cell))
+
+
+def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Limits) -> list[str]:
+    """`image` or `images` may name the members, or the files that they were made of."""
+    values = Values({name: sample[name] for name in sample if name not in fields}, limits)
+    cells = (_listed(values.get(key)) for key in ("images", "image"))
+    names = next(filter(None, ([x for x in cell if isinstance(x, str)] for cell in cells)), [])
+    stem = _file_name(str(sample.get("__key__")))
+    members = {name: field for field in fields for name in (field, f"{stem}.{field}")}
+    found = [members.get(_file_name(name)) for name in names]
+    if all(found):
+        return list(filter(None, found)) or fields
+    is_exact = any(field and name.lower() in members for name, field in zip(names, found))
+    if not is_exact and len(names) <= sum(len(_listed(sample[field])) for field in fields):
+        return fields
+    held = f"only {fields}" if fields else "none; a manifest loads those that files= names"
+    raise BadData(f"it names the picture {names[found.index(None)]!r:.200}, and holds {held}")
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[/\\]", path)[-1].lower()

@@ -73,12 +73,13 @@ class Framing(NamedTuple):
     flip: float
     buckets: tuple[tuple[int, int], ...] = ()
     like: tuple[int, int] | None = None  # the size of the picture whose crop it shares
+    max_pixels: int = 0
 
     def plan(
         self, height: int, width: int, turn: Orientation, seed: int
     ) -> tuple[CropPlan | None, Orientation]:
         """The cut of the stored picture, and how to turn the result."""
-        if self.size is None and not self.buckets:
+        if self.size is None and not self.buckets and not 0 < self.max_pixels < height * width:
             return None, turn
         if turn.transpose:
             height, width = width, height
@@ -104,6 +105,10 @@ class Framing(NamedTuple):
         out = as_pair(self.size or 0)
         if self.buckets:
             return self._in_bucket(height, width, seed)[1]
+        if self.max_pixels and (self.size is None or self.crop == "fit"):
+            side = longer_side(height, width, self.max_pixels)
+            out = min(out[0] or side, side), min(out[1] or side, side)
+            return inside(height, width, out, enlarge=False)
         if self.crop == "center":
             return center(height, width, out)
         if self.crop == "random":
@@ -176,6 +181,15 @@ def inside(height: int, width: int, out: tuple[int, int], enlarge: bool) -> Crop
     scale = min(out[0] / height, out[1] / width, math.inf if enlarge else 1)
     rows, columns = max(1, round(height * scale)), max(1, round(width * scale))
     return CropPlan(Axis((0, height), rows, (0, rows)), Axis((0, width), columns, (0, columns)))
+
+
+def longer_side(height: int, width: int, most: int) -> int:
+    """Of the picture once it is shrunk to at most so many pixels."""
+    short, long = sorted((height, width))
+    side = min(long, most, math.isqrt(most * long // short))
+    while side * max(1, round(short * side / long)) > most:
+        side -= 1
+    return side
 
 
 def random_region(

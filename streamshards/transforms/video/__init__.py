@@ -1,5 +1,1 @@
 """Clips from videos."""
-
-from .decode import DecodeVideo
-
-__all__ = ["DecodeVideo"]

@@ -30,7 +30,7 @@ def is_video(data: Any) -> bool:
     return isinstance(data, bytes) and _reader_of(data) is not None
 
 
-def examine(data: Any) -> Fraction | None:
+def examine(data: Any, what: str = "video") -> Fraction | None:
     """Refuses what is no whole video. Gives a pixel's width over its height, if that is stated."""
     # FFmpeg would follow a playlist to other files and hosts.
     if not isinstance(data, bytes) or (read := _reader_of(data)) is None:
@@ -39,8 +39,8 @@ def examine(data: Any) -> Fraction | None:
         raise BadData(f"it is no MP4, MOV, Matroska, WebM or AVI file: {start!r}")
     try:
         return read(data)
-    except (struct.error, IndexError):
-        raise _cut(data) from None
+    except (struct.error, IndexError, EOFError):
+        raise cut_short(data, what) from None
 
 
 def _reader_of(data: bytes) -> Callable[[bytes], Fraction | None] | None:
@@ -59,7 +59,7 @@ def _mp4(data: bytes) -> Fraction | None:
     if b"moof" in names:  # in fragments, each a `moof` and then its `mdat`
         is_ragged = last.end != len(data) or last.name == b"moof"
     if is_ragged or not {b"moov", b"mdat"} <= names:
-        raise _cut(data)
+        raise EOFError
     for name in _BOXES_TO_A_CODEC:
         head = _BEFORE_A_CODECS_BOXES * (name == b"stsd")
         found = (box for box in boxes if box.name == name)
@@ -85,7 +85,7 @@ def _matroska(data: bytes) -> Fraction | None:
         marker = 1 << 7 * (content - start)
         size = 0 if size == 2 * marker - 1 else size - marker  # a live stream states none
         if content + size > len(data):
-            raise _cut(data)
+            raise EOFError
         if name == _SEGMENT and size:
             end = content + size
         elif name in (_PIXEL_WIDTH, _PIXEL_HEIGHT, _DISPLAY_WIDTH, _DISPLAY_HEIGHT):
@@ -112,7 +112,7 @@ def _avi(data: bytes) -> Fraction | None:
         is_list = name in (b"RIFF", b"LIST")
         size = len(data) - start if is_list and size == _UNKNOWN_AVI_SIZE else size
         if start + size > len(data):
-            raise _cut(data)
+            raise EOFError
         if name == bytes(4):
             raise _hole(at)
         if name == b"RIFF":
@@ -128,8 +128,8 @@ def _ratio(width: int, height: int) -> Fraction | None:
     return Fraction(width, height) if width and height else None
 
 
-def _cut(data: bytes) -> BadData:
-    return BadData(f"the video is cut short: it ends too early, at byte {len(data):,}")
+def cut_short(data: bytes, what: str) -> BadData:
+    return BadData(f"the {what} is cut short: it ends too early, at byte {len(data):,}")
 
 
 def _hole(at: int) -> BadData:

@@ -1,8 +1,8 @@
-"""A video's frames by their number in the order of play."""
+"""A video's frames by their number in the order of play, or by the time since it began."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -10,6 +10,8 @@ from ...core.errors import BadData
 from ..codec_library import video_decoders
 
 _NEIGHBOURS = 4  # encoders seldom reorder more frames
+_SLACK = 0.001  # Matroska rounds times to this
+Timed: TypeAlias = Iterator[tuple[torch.Tensor, float]]
 
 
 class UnreliableTimes(Exception):
@@ -22,6 +24,25 @@ class SeekingFrames:
     def __init__(self, data: bytes) -> None:
         self._decoder = video_decoders().VideoDecoder(data)
         self.metadata, self.count = self._decoder.metadata, len(self._decoder)
+        self._begin = self.metadata.begin_stream_seconds or 0
+
+    @property
+    def seconds(self) -> float:
+        return float(self.metadata.end_stream_seconds - self._begin)
+
+    def shown_at(self, times: Sequence[float]) -> Timed:
+        """Each frame with the time at which it appears."""
+        list(self.at(range(1)))  # which checks the first frames' times
+        for time in times:
+            time = self._begin + min(time + _SLACK, self.seconds - _SLACK / 10)
+            try:
+                # `get_frame_played_at` would give the frame after a pause, not the one before it.
+                (frame,) = self._decoder.get_frames_played_at([time])
+            except (RuntimeError, IndexError) as error:
+                raise UnreliableTimes(f"no frame is found at {time:.3f} s ({error})") from error
+            if frame.pts_seconds > time:
+                raise UnreliableTimes(f"the frame at {time:.3f} s has a later time")
+            yield frame.data, float(frame.pts_seconds) - self._begin
 
     def at(self, numbers: range) -> Iterator[torch.Tensor]:
         """For a time that it misses, torchcodec gives the next frame, which so comes twice."""
@@ -43,11 +64,22 @@ class SeekingFrames:
 class CountedFrames:
     """Decodes from the start and counts, as a player does. That is slow, and needs no times."""
 
-    def __init__(self, data: bytes, why: UnreliableTimes) -> None:
-        self._data, self._library = data, video_decoders()
+    def __init__(self, data: bytes, why: UnreliableTimes, rate: float) -> None:
+        self._data, self._library, self._rate = data, video_decoders(), rate
         if not hasattr(self._library, "Demuxer"):
             raise BadData(f"the video's times are unreliable: {why}; torchcodec 1.0 can read it")
         self.count = sum(1 for _ in self._decoded())
+
+    @property
+    def seconds(self) -> float:
+        return self.count / self._rate
+
+    def shown_at(self, times: Sequence[float]) -> Timed:
+        numbers = [min(int((time + _SLACK) * self._rate), self.count - 1) for time in times]
+        convert = self._library.ColorConverter().convert
+        for number, frame in zip(range(numbers[-1] + 1), self._decoded()):
+            for _ in range(numbers.count(number)):
+                yield convert(frame).data, number / self._rate
 
     def at(self, numbers: range) -> Iterator[torch.Tensor]:
         convert = self._library.ColorConverter().convert

@@ -1,0 +1,1 @@
+"""Sound from audio files and videos."""
