@@ -2,7 +2,7 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 kernel_checksum() {
-  cat setup.py streamshards/transforms/image/kernel/* | cksum
+  cat setup.py streamshards/transforms/image/kernel/* streamshards/sources/tar/*.c | cksum
 }
 
 # Takes a folder, our extras, and any further requirements.

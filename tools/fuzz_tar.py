@@ -2,7 +2,8 @@
 
     python tools/fuzz_tar.py -max_total_time=300
 
-Any input must give samples or a BadData, and the same ones however its bytes arrive.
+Any input must give samples or a BadData, and the same ones however its bytes arrive, with the
+native reader of plain members and without it.
 """
 
 import gzip
@@ -18,7 +19,7 @@ from streamshards.core.errors import BadData
 from streamshards.core.limits import Limits
 from streamshards.core.members import Need
 from streamshards.io import compression
-from streamshards.sources.tar import headers, layout, names, pairing, reader, waiting
+from streamshards.sources.tar import headers, layout, names, pairing, plain_members, reader, waiting
 
 LIMITS = Limits(decompressed_bytes=1 << 20, member_bytes=1 << 20, waiting_bytes=1000)
 
@@ -32,7 +33,8 @@ class Pieces(io.BytesIO):
         return super().read(self._piece)
 
 
-def samples(data: bytes, piece: int) -> list[object] | None:
+def samples(data: bytes, piece: int, is_native: bool) -> list[object] | None:
+    reader.plain_members = plain_members.plain_members if is_native else plain_members.in_python
     entries = pairing.Pairing(
         reader.TarReader(Pieces(data, piece), LIMITS),
         "fuzz",
@@ -62,7 +64,8 @@ def with_checksums(data: bytes) -> bytes:
 
 def check(data: bytes) -> None:
     for each in (data, with_checksums(data) + bytes(-len(data) % 512 + 1024)):
-        assert samples(each, 1 << 20) == samples(each, 333)
+        assert samples(each, 1 << 20, True) == samples(each, 1 << 20, False)
+        assert samples(each, 1 << 20, True) == samples(each, 333, True)
 
 
 def write_seeds(folder: Path) -> None:
@@ -79,7 +82,7 @@ def write_seeds(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for module in (reader, headers, pairing, waiting, names, compression):
+    for module in (reader, plain_members, headers, pairing, waiting, names, compression):
         for holder in (module, *(each for each in vars(module).values() if isinstance(each, type))):
             for function in vars(holder).values():
                 if hasattr(function, "__code__") and function.__module__ == module.__name__:

@@ -2,6 +2,7 @@ import bz2
 import contextlib
 import io
 import lzma
+import os
 import random
 import subprocess
 import tarfile
@@ -13,6 +14,7 @@ import streamshards as ss
 from streamshards.core.errors import BadData
 from streamshards.io.compression import zstd
 from streamshards.io.streams import LocalStream
+from streamshards.sources.tar import plain_members
 from streamshards.sources.tar.reader import TarReader
 
 DIALECTS = (tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT)
@@ -200,3 +202,38 @@ def test_members_and_offsets_do_not_depend_on_the_size_of_reads(dialect):
         assert [offset for _, offset, _, _ in reader(piece)] == offsets
     for number, offset in enumerate(offsets):
         assert members_of(reader(5000, offset)) == expected[number:]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_the_native_reader_of_plain_members_agrees_with_python(dialect, monkeypatch):
+    native = pytest.importorskip("streamshards.sources.tar._plain_members").plain_members
+    rng, out = random.Random(dialect), io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w", format=dialect) as archive:
+        for number in range(12):
+            info = tarfile.TarInfo(rng.choice(("", "é", "d" * 94)) + f"{number}.txt")
+            info.size, info.mtime = rng.choice((0, 1, 512, 5000)), rng.choice((7, 1.7e9 + 0.25))
+            archive.addfile(info, io.BytesIO(rng.randbytes(info.size)))
+    sound = out.getvalue()
+    assert native(sound, 0, 512, 1 << 70) == plain_members.in_python(sound, 0, 512, 1 << 70)
+    assert native(sound, 0, 0, 5000)[0]
+
+    def outcome(function, data, piece):
+        monkeypatch.setattr("streamshards.sources.tar.reader.plain_members", function)
+        found, reader = [], TarReader(Pieces(data, piece), ss.Limits(member_bytes=6000))
+        try:
+            for name, offset, payload, problem in reader:
+                is_unread = payload is None and not problem
+                found.append((name, offset, problem, reader.payload() if is_unread else payload))
+        except BadData as error:
+            found.append(str(error))
+        return found
+
+    for _ in range(int(os.environ.get("STREAMSHARDS_TRIALS", 30)) * 10):
+        data, start = bytearray(sound), rng.randrange(0, len(sound) // 2, 512)
+        place = rng.choice((0, 1, 2, 5, 12, 99, 124, 130, 134, 135, 148, 153, 156, 345))
+        data[start + place] = rng.choice(b"\0\n /.0178x\xff")
+        if rng.random() < 0.8 and data[start + 257 : start + 262] == b"ustar":
+            data[start + 148 : start + 156] = b" " * 8
+            data[start + 148 : start + 155] = b"%06o\0" % sum(data[start : start + 512])
+        data, piece = bytes(data[: rng.randrange(2 * len(data))]), rng.randrange(500, 30_000)
+        assert outcome(native, data, piece) == outcome(plain_members.in_python, data, piece)

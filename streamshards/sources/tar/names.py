@@ -5,7 +5,8 @@ import re
 from ...core.errors import check_choice
 from ...core.members import ARRAY_FIELDS, IMAGE_FIELDS, TEXT_FIELDS, VIDEO_FIELDS
 
-_USUAL_FIELDS = frozenset((*IMAGE_FIELDS, *TEXT_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS, "cls"))
+# All samples share these strings, which makes each later look-up of a field quicker.
+_USUAL_FIELDS = {x: x for x in (*IMAGE_FIELDS, *TEXT_FIELDS, *VIDEO_FIELDS, *ARRAY_FIELDS, "cls")}
 _LITTER_FIELDS = ("db", "ini", "identifier")
 _LITTER_FILE = re.compile(r"(?i)(?:eh)?thumbs\.db$|desktop\.ini$|.*[:\uf03a]zone\.identifier$")
 _METADATA = re.compile(r"__[^/]*__(?:$|/)")  # as webdataset has it: a leading ./ lifts the rule
@@ -23,8 +24,8 @@ def is_last_dot(split: str) -> bool:
 def split_name(name: str, last_dot: bool) -> tuple[str, str] | None:
     """The key and the field, or None for what is no part of any sample."""
     key, _, field = name.removeprefix("./").partition(".")
-    if field in _USUAL_FIELDS and key and "/" not in key and "\\" not in key:
-        return key, field
+    if (usual := _USUAL_FIELDS.get(field)) and key and "/" not in key and "\\" not in key:
+        return key, usual
     if name[:2] == "__" and _METADATA.match(name):
         return None
     while name[:2] in ("./", ".\\"):

@@ -1,16 +1,12 @@
 """A streaming tar reader that tells a whole archive from a cut or damaged one."""
 
 import contextlib
-import functools
 import io
 import itertools
 import posixpath
-import re
-import struct
 import tarfile
 import time
 from collections.abc import Iterator
-from typing import TypeAlias
 from zlib import adler32
 
 from ...core.errors import BadData, MalformedData
@@ -20,17 +16,13 @@ from ...io.remote.connection import BLOCK
 from ...io.streams import LocalStream, Stream
 from ...io.text import refuse_lfs_pointer
 from .headers import Link, is_header, link_of, number, pax_records, pax_size
-
-Member: TypeAlias = tuple[str, int, bytes | None, str | None]
+from .plain_members import Member, adler_of, plain_members
 
 _ZEROS = bytes(512)
 # A usual read stays in the processor's cache. After a slow one, which waited for the storage or
 # for the GIL, reads grow past that.
-_SMALL_READ, _USUAL_READ, _LARGEST_READ, _SLOW_SECONDS = 2048, BLOCK // 4, 4 * BLOCK, 0.002
+_SMALL_READ, _USUAL_READ, _LARGEST_READ, _SLOW_SECONDS = 2048, BLOCK // 2, 4 * BLOCK, 0.002
 _WORTH_A_READ = 1 << 16
-_FIELDS = struct.Struct("100s24x11sB12x8sB188xB").unpack_from
-_TIME_RECORD = re.compile(rb"(\d\d) mtime=[\d.]+\n")
-_PLAIN_FILE, _PAX = b"0x"
 _FILE = frozenset(b"0\x007")
 _NO_DATA = frozenset(b"123456")
 _NO_MEMBER = frozenset(b"3456DVAEIN")
@@ -121,35 +113,9 @@ class TarReader:
         return self._take(self._size)
 
     def _plain_members(self) -> list[Member]:
-        """The files that begin in the buffer, up to one whose header is unusual in any way."""
-        members: list[Member] = []
-        buffer, base = self._buffer, self._base
-        start = at = self._at
-        last, largest = len(buffer), self._limits.member_bytes
-        try:
-            while at + 512 <= last:
-                header = buffer[at : (at := at + 512)]
-                name, digits, twelfth_digit, checksum, kind, has_prefix = _FIELDS(header)
-                size = int(digits, 8)
-                if adler32(header) & 65535 != _adler_of(checksum) or twelfth_digit or has_prefix:
-                    break
-                end = at + (size + 511 & -512)
-                if kind == _PLAIN_FILE and 0 <= size <= largest:
-                    name = name.partition(b"\0")[0].decode()
-                    if name[-1] == "/":
-                        break
-                    if end > last:
-                        members.append((name, base + start, None, None))
-                        self._size, self._unread, start = size, end - at, at
-                        break
-                    members.append((name, base + start, buffer[at : at + size], None))
-                    start = end
-                elif kind != _PAX or not _is_only_a_time(buffer, at, size):
-                    break
-                at = end
-        except (ValueError, IndexError):
-            pass
-        self._at = start
+        largest = self._limits.member_bytes
+        members, self._at, size = plain_members(self._buffer, self._at, self._base, largest)
+        self._size, self._unread = size, size + 511 & -512
         return members
 
     def _take(self, count: int) -> bytes:
@@ -219,7 +185,7 @@ class TarReader:
     def _checked_size(self, header: bytes) -> int:
         with contextlib.suppress(ValueError):
             stated = int(header[124:136].rstrip(b"\0"), 8)
-            if adler32(header) & 65535 == _adler_of(header[148:156]) and stated >= 0:
+            if adler32(header) & 65535 == adler_of(header[148:156]) and stated >= 0:
                 return stated
         size = number(header[124:136])
         if size is None or not is_header(header):
@@ -291,18 +257,6 @@ def _is_trailer(rest: bytes) -> bool:
     return len(rest) < _LONGEST_PADDING and not any(
         block == _ZEROS or is_header(block) for block in blocks
     )
-
-
-@functools.lru_cache(1 << 14)
-def _adler_of(checksum: bytes) -> int:
-    """Adler-32's low half is 1 + the sum of the bytes, and far quicker than sum()."""
-    return int(checksum[:6], 8) - 256 + sum(checksum) + 1
-
-
-def _is_only_a_time(buffer: bytes, at: int, size: int) -> bool:
-    """webdataset's writer puts such a PAX header before every member."""
-    match = _TIME_RECORD.fullmatch(buffer, at, at + size)
-    return match is not None and int(match[1]) == size
 
 
 def _text(name: bytes) -> str:
