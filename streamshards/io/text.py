@@ -68,7 +68,7 @@ def mend_surrogates(text: str) -> str:
 
 
 def check_depth(text: str, limits: Limits) -> None:
-    if text.count("[") + text.count("{") > limits.json_depth:
+    if len(text) > limits.json_depth < text.count("[") + text.count("{"):
         depth = 0
         for token in _STRING_OR_BRACKET.finditer(text):
             depth += (token[0] in "[{") - (token[0] in "]}")

@@ -1,8 +1,10 @@
 """The `tokenize` stage."""
 
 import dataclasses
+import functools
+import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,12 +99,17 @@ class Tokenize(Transform):
         """
         rows = self.encoder.encode(texts)
         width = self.length if self.pad == "length" else max(map(len, rows), default=0)
-        ids, mask = (array("q", [fill]) * (len(rows) * width) for fill in (self.pad_id, 0))
-        ones, left = array("q", [1]) * width, self.side == "left"
-        for number, row in enumerate(rows):
-            count = len(row)
-            start = number * width + (width - count if left else 0)
-            ids[start : start + count] = array("q", row)
-            mask[start : start + count] = ones[:count]
-        shape = len(rows), width
+        layouts = [_layout(len(row), width, self.side) for row in rows]
+        ids = array("q", [self.pad_id]) * (len(rows) * width)
+        for number, (row, (pack_into, start, _)) in enumerate(zip(rows, layouts)):
+            pack_into(ids, 8 * (number * width + start), *row)
+        mask, shape = bytearray().join([ones for _, _, ones in layouts]), (len(rows), width)
         return np.ndarray(shape, np.int64, ids), np.ndarray(shape, np.int64, mask)
+
+
+@functools.lru_cache(256)
+def _layout(count: int, width: int, side: str) -> tuple[Callable[..., None], int, bytes]:
+    """For a row of so many ids: what writes them, where the first goes, and the row's mask."""
+    start = width - count if side == "left" else 0
+    mask = bytes(8 * start) + struct.pack("q", 1) * count
+    return struct.Struct(f"{count}q").pack_into, start, mask.ljust(8 * width, b"\0")
