@@ -16,6 +16,7 @@ from .jobs.annotate import annotate
 from .jobs.caption.api import CaptionError, caption
 from .jobs.caption.local.captioner import Captioner
 from .jobs.caption.local.prefix import PrefixCaptioner
+from .jobs.dedup.api import dedup
 from .jobs.engine.summary import JobError
 from .jobs.export.api import export
 from .jobs.score import score
@@ -44,6 +45,7 @@ __all__ = [
     "annotate",
     "aspect_buckets",
     "caption",
+    "dedup",
     "export",
     "gather_states",
     "list_shards",

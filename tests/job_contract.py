@@ -1,7 +1,7 @@
 """The contract of jobs: each job, over each input, through each event.
 
 Afterwards the output has an unbroken run's samples, each once, and `status` agrees with the folder.
-A new job is one entry of JOBS. This uses only the public API, so that it can try any release.
+A new job is one entry of JOBS. This uses only the public API.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -36,7 +37,9 @@ def keys_in(groups):
 
 
 def picture(key):
-    return encode(flat((int(key[1]) * 40, int(key[3]) * 40, 90), size=(8, 8)))
+    """Those of groups 0 and 3 are copies of those of groups 2 and 5, and have fewer pixels."""
+    group = {0: 2, 3: 5}.get(int(key[1]), int(key[1]))
+    return encode(flat((group * 32, int(key[3]) * 40, 90), size=(8, 8 + int(key[1]))))
 
 
 class Lines(ss.Source):
@@ -97,8 +100,12 @@ def annotating(format):
     return lambda data, out, **run: ss.annotate(data.batch(2), upper, out, format=format, **run)
 
 
-def exporting(format):
-    return lambda data, out, **run: ss.export(data, out, format=format, **run)
+def exporting(format, **options):
+    return lambda data, out, **run: ss.export(data, out, format=format, **options, **run)
+
+
+def dedup(data, out, **run):
+    return ss.dedup(data, out, against="test-set", **run)
 
 
 JOBS = {
@@ -107,7 +114,10 @@ JOBS = {
     "caption": lambda data, out, **run: ss.caption(data, out, model=echo, batch_size=2, **run),
     "score": lambda data, out, **run: ss.score(data, out, model=MODEL, batch_size=1, **run),
     **{f"export-{x}": exporting(x) for x in ("tar", "parquet", "csv", "files", "imagefolder")},
+    "export-shuffled": exporting("tar", shuffle=True, shard_samples=5),
+    "dedup": dedup,
 }
+TWO_PHASES = {"export-shuffled"}
 
 
 def save_tiny_scorer(folder):
@@ -146,7 +156,7 @@ def samples_in(out):
         if name == "sizes.json":
             found.append(sum(json.loads(data).values()))
         elif name.endswith(".json"):
-            found += json.loads(data).items()
+            found += json.loads(re.sub(rb"[.]parts/[0-9]+", b"", data)).items()
         elif name.endswith(".parquet"):
             found += pq.read_table(io.BytesIO(data)).to_pylist()
         elif name.endswith(".csv"):
@@ -167,9 +177,11 @@ class Case:
 
     def __init__(self, job, kind, seed):
         self.job, self.kind, self.draws = JOBS[job], kind, random.Random(seed)
+        self.phases = 1 + (job in TWO_PHASES)
         self.out, self.keys, self.trap = "out", [], None
         self.subset = keys_in(range(2 * GROUPS))
         os.mkdir("in")
+        save(Path("test-set/a.jpg"), picture("k1x1"))
         self.grow()
 
     def grow(self):
@@ -188,9 +200,11 @@ class Case:
             self.trap(sample)
         return True
 
-    def run_ranks(self, world_size, **options):
-        for rank in self.draws.sample(range(world_size), world_size):
-            self.run(rank=rank, world_size=world_size, **options)
+    def run_ranks(self, world_size, phases=None, **options):
+        for _ in range(phases or self.phases):
+            for rank in self.draws.sample(range(world_size), world_size):
+                summary = self.run(rank=rank, world_size=world_size, **options)
+        assert not summary.remaining
 
     def run_in_child(self, prepare):
         """Gives the error's text, or None after a kill."""
@@ -222,16 +236,18 @@ class Case:
         summary = self.run()
         if status:
             assert status["done"] == summary.already_done, (status, summary)
-            assert status["remaining"] == summary.done or not status["shards"], (status, summary)
+            left = status["shards"] - status["done"]
+            assert left == summary.done or not status["shards"], (status, summary)
 
     def check_finished(self):
         shutil.rmtree("unbroken", ignore_errors=True)
         count = len(set(self.keys) & set(self.subset))
         assert self.run("unbroken").rows == count
         assert samples_in(self.out) == samples_in("unbroken")
-        assert not list(Path().rglob("*.tmp"))
+        assert not [*Path().rglob("*.tmp"), *Path().rglob("scratch/**/*.bin")]
         status = self.status()
         assert (status["code"], status["captions"]) == (0, count), status
+        assert sum(status["removed"].values()) == len(self.keys) - count, status
         assert (status["done"], status["edited"]) == (status["shards"], []), status
         before = files_in(self.out)
         assert self.run().already_done == status["shards"] and files_in(self.out) == before
@@ -264,6 +280,9 @@ def late_ranks(case):
     for rank in range(3):
         assert rank == 0 or case.status()["remaining"] > 0
         case.run(rank=rank, world_size=3)
+    if case.phases > 1:
+        assert case.status()["remaining"] > 0
+        case.run_ranks(3, phases=1)
 
 
 def other_ranks(case):

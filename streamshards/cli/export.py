@@ -5,6 +5,7 @@ examples:
   streamshards export data/ --join captions/ --join scores/ --format csv --out table/
   streamshards export data/ --subset best.txt --format imagefolder --out tuning/
   streamshards export data/ --through recipes:curated --out new/
+  streamshards export data/ --shuffle --shard-samples 10000 --out shuffled/
 
 Run it again after a kill, or on many ranks: each shard is written once.
 """
@@ -30,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, default="tar", help="(default: tar)")
     add("--text", metavar="FIELD", help="the field that becomes the caption")
     add("--field", action="append", default=[], help="a column of the table; may be repeated")
+    add("--shuffle", action="store_true", help="all samples, in an order that --seed decides")
+    add("--shard-samples", type=common.positive, metavar="N", help="in each tar but the last")
     add = parser.add_argument_group("which samples, in this order").add_argument
     add("--subset", metavar="FILE", help="keep only these ids")
     add("--subset-field", default="__key__", metavar="FIELD", help="(default: __key__)")
@@ -54,14 +57,17 @@ def run(options: argparse.Namespace) -> int:
         pipeline = pipeline.alt_text(field=options.alt_field)
     if options.through:
         pipeline = _through(options.through, pipeline)
-    arguments = job_arguments.given(options, "text") | job_arguments.run_options(options)
+    arguments = job_arguments.given(options, "text", "shuffle", "shard_samples")
+    arguments |= job_arguments.run_options(options)
     with ending_together():
         try:
             summary = export(pipeline, options.out, fields=options.field, **arguments)
         except JobError as error:
             summary = error.summary
         reasons = [f"  such as: {reason}" for reason, _ in summary.counts.most_common(3)]
-        line = job_arguments.summary_line(summary, "samples written")
+        line = job_arguments.summary_line(
+            summary, "samples read" if summary.remaining else "samples written"
+        )
         return job_arguments.conclude(options, summary, [line, *reasons])
 
 

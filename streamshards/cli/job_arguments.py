@@ -15,11 +15,12 @@ _UNSET = {"split": "first-dot", "require": [], "retries": Transport.retries}
 _UNSET |= {"timeout": Transport.timeout, "allow_outside": False}
 
 
-def add_input(parser: argparse.ArgumentParser) -> None:
+def add_input(parser: argparse.ArgumentParser, has_text: bool = True) -> None:
     common.add_shards(parser)
-    parser.add_argument(
-        "--alt-field", metavar="NAME", help="the member, JSON key or column with the alt-text"
-    )
+    if has_text:
+        parser.add_argument(
+            "--alt-field", metavar="NAME", help="the member, JSON key or column with the alt-text"
+        )
     add = parser.add_argument_group(
         "other input", "in place of SHARDS, name manifests (JSON, CSV) or one folder of images"
     ).add_argument
@@ -78,7 +79,8 @@ def summary_line(summary: Summary, what: str) -> str:
 
 
 def conclude(options: argparse.Namespace, summary: Summary, lines: list[str]) -> int:
-    common.report(options, vars(summary), lines)
+    removed = [f"  {count} removed by {stage}" for stage, count in summary.removed.items()]
+    common.report(options, vars(summary), [*lines, *removed])
     if summary.failed:
         common.say(*f"streamshards: {JobError(summary)}".split("\n"), file=sys.stderr)
     sys.stdout.flush()

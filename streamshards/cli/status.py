@@ -43,6 +43,9 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     yield from (f"  {failure['shard']}: {failure['reason']}" for failure in failed.values())
     yield f"skipped    {sum(skipped.values())} samples"
     yield from (f"  {count} x {reason}" for reason, count in skipped.items())
+    if removed := status["removed"]:
+        yield f"removed    {sum(removed.values())} samples"
+        yield from (f"  {count} x {stage}" for stage, count in removed.items())
     for field, flags in status["flags"].items():
         rates = (f"{flag} {each['rate']:.1%} ({each['count']})" for flag, each in flags.items())
         yield f"flagged    {field}: {', '.join(rates)}"

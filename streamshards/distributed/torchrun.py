@@ -7,16 +7,19 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 
 from .ranks import variable
 
+# What a rank has just done when it meets the others.
+Place = Literal["shards", "files"]
 _PULSE = "streamshards/pulse"
-_PULSE_SECONDS, _POLL_SECONDS, _LONGEST_SILENCE = 5.0, 0.5, 300.0
+_PULSE_SECONDS, _POLL_SECONDS, _LONGEST_SILENCE = 5.0, 0.2, 300.0
 _jobs = itertools.count()
 _within = threading.Lock()
+_running: list["_Ranks"] = []
 
 
 @contextlib.contextmanager
@@ -29,41 +32,64 @@ def ending_together() -> Iterator[None]:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not _within.acquire(False):
         yield
         return
-    # The count of restarts differs from node to node, so it cannot be part of a key.
-    job, stop = next(_jobs), threading.Event()
-    keys = [f"streamshards/ended/{job}/{rank}" for rank in range(variable("WORLD_SIZE", 1))]
-    own, store = keys[variable("RANK", 0)], None
     try:
         with contextlib.suppress(RuntimeError):  # the store goes when its node does
-            store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-                os.environ["MASTER_ADDR"],
-                variable("MASTER_PORT", 0),
-                timeout=datetime.timedelta(seconds=60),
-            )
-            store.delete_key(own)  # left by the try before a restart
-            threading.Thread(target=_beat, args=(store, stop), daemon=True).start()
+            _running.append(_Ranks(next(_jobs)))
         yield
     finally:
-        stop.set()
+        ranks = _running.pop() if _running else None
         _within.release()
-        if store:
-            with contextlib.suppress(RuntimeError):
-                store.set(own, "")
-    if store:
+        if ranks:
+            ranks.leave()
+    if ranks:
+        ranks.wait("ended")
+
+
+def meet_other_ranks(place: Place) -> bool:
+    """Waits until each has come here or has ended. False at once outside `ending_together`."""
+    return bool(_running) and _running[0].wait(place)
+
+
+class _Ranks:
+    def __init__(self, job: int) -> None:
+        self._job, self._rank = job, variable("RANK", 0)
+        self._store: Any = torch.distributed.TCPStore(  # type: ignore[attr-defined]
+            os.environ["MASTER_ADDR"],
+            variable("MASTER_PORT", 0),
+            timeout=datetime.timedelta(seconds=60),
+        )
+        for place in (*get_args(Place), "ended"):  # left by the try before a restart
+            self._store.delete_key(self._key(place, self._rank))
+        self._has_left, self._is_waiting = threading.Event(), False
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def leave(self) -> None:
+        self._has_left.set()
         with contextlib.suppress(RuntimeError):
-            _wait(store, keys)
+            for place in (*get_args(Place), "ended"):
+                self._store.set(self._key(place, self._rank), "")
 
+    def wait(self, place: str) -> bool:
+        """A killed rank never reports, so this also ends once no rank shows life."""
+        keys = [self._key(place, rank) for rank in range(variable("WORLD_SIZE", 1))]
+        pulse, heard, has_met, self._is_waiting = None, time.monotonic(), False, True
+        with contextlib.suppress(RuntimeError):
+            self._store.set(keys[self._rank], "")
+            while not (has_met := self._store.check(keys)):
+                time.sleep(_POLL_SECONDS)
+                if (now := self._store.add(_PULSE, 0)) != pulse:
+                    pulse, heard = now, time.monotonic()
+                elif time.monotonic() - heard > _LONGEST_SILENCE:
+                    break
+        self._is_waiting = False
+        return has_met
 
-def _beat(store: Any, stop: threading.Event) -> None:
-    with contextlib.suppress(RuntimeError):
-        while not stop.wait(_PULSE_SECONDS):
-            store.add(_PULSE, 1)
+    def _key(self, place: str, rank: int) -> str:
+        # The count of restarts differs from node to node, so it cannot be part of a key.
+        return f"streamshards/{place}/{self._job}/{rank}"
 
-
-def _wait(store: Any, keys: list[str]) -> None:
-    """A killed rank never reports, so this also ends once no rank shows life."""
-    pulse, heard = None, time.monotonic()
-    while not store.check(keys) and time.monotonic() - heard < _LONGEST_SILENCE:
-        time.sleep(_POLL_SECONDS)
-        if (now := store.add(_PULSE, 0)) != pulse:
-            pulse, heard = now, time.monotonic()
+    def _beat(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            while not self._has_left.wait(_PULSE_SECONDS):
+                if not self._is_waiting:
+                    self._store.add(_PULSE, 1)

@@ -12,6 +12,7 @@ from ..io.output.locations import Location
 
 RECORDS = ".streamshards"
 ROWS = f"{RECORDS}/rows/"  # what an export merges into one file
+SCRATCH = f"{RECORDS}/scratch"  # which is emptied when the job is whole
 
 
 def record_path(folder: Location, name: str, kind: str, group: str = "shards") -> Location:

@@ -25,6 +25,7 @@ class ShardRecord:
     loose: dict[str, str | None] | None = None  # the shard's other files, with their digests
     stamp: str | None = None  # of all those files, which spares reading them
     flags: dict[str, dict[str, int]] | None = None  # how often each flag is set, for each field
+    removed: dict[str, int] | None = None  # how many samples each stage took away
 
     @classmethod
     def read(cls, path: Location) -> "ShardRecord | None":

@@ -68,6 +68,10 @@ class Location(ABC):
         """For a file that may be large."""
 
     @abstractmethod
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        """Each is the path of a file below this folder, a start and a stop."""
+
+    @abstractmethod
     def create_with(self, name: str, data: bytes) -> None:
         """Makes this folder with one file in it. Of two processes that try, one changes nothing."""
 
@@ -135,6 +139,14 @@ class LocalLocation(Location):
 
     def reader(self) -> BinaryIO:
         return self.path.open("rb")
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        found = []
+        for path, start, stop in ranges:
+            with open(f"{self.path}/{path}", "rb") as file:
+                file.seek(start)
+                found.append(file.read(stop - start))
+        return found
 
     def create_with(self, name: str, data: bytes) -> None:
         # A folder cannot take the name of one that has a file in it, so only one rename holds.
@@ -256,6 +268,15 @@ class RemoteLocation(Location):
             file = client.open(self.path, "rb", block_size=_PIECE)
         with file:
             yield file
+
+    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
+        paths, starts, stops = map(list, zip(*ranges))
+        with self.store.client() as client:
+            found = client.cat_ranges([f"{self.path}/{path}" for path in paths], starts, stops)
+            for each in found:
+                if isinstance(each, Exception):
+                    raise each
+        return list(found)
 
     def create_with(self, name: str, data: bytes) -> None:
         """A store may answer a write that meets another with 409, which means "try again"."""

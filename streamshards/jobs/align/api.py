@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +16,7 @@ from ...sidecars.rows import KEY, SIDE_FORMATS
 from ...sources.job_shards import JobShard, listed_shards, with_distinct_names
 from ...transforms.records import Values
 from ...transforms.tables.id_lists import HEX_ID, plain_id
+from ..database import scratch_database
 from ..engine.options import RunOptions
 from ..engine.sinks import Outcome, ShardWriter
 from ..engine.worker import Worker
@@ -65,22 +64,18 @@ def align(
     if len(shards) < len(urls):
         raise ConfigError("a shard is named twice")
     _check_outputs(shards, out, overwrite)
-    with tempfile.TemporaryDirectory() as scratch:
-        settings = {"memory_limit": f"{megabytes}MB", "temp_directory": scratch}
-        # The samples are hashed and the table is streamed, whatever the optimizer would guess.
-        settings |= {"disabled_optimizers": "join_order,build_side_probe_side"}
-        settings |= {"threads": str(max(1, min(os.cpu_count() or 1, megabytes // 400)))}
-        settings |= {"preserve_insertion_order": "false", "autoinstall_known_extensions": "false"}
-        try:
-            with duckdb.connect(os.path.join(scratch, "db"), config=settings) as database:
-                counts = _store_samples(database, arrow, pipeline, on, table, result, shown)
-                database.register("rows", table.reader(lambda batches: shown(batches, "batches")))
-                matches = database.sql(_QUERY).to_arrow_reader(_ROWS_AT_ONCE)
-                _write_all(matches, shards, counts, table, out, result, database)
-        except (duckdb.Error, arrow.ArrowException, OSError) as error:
-            raise table.failure or StreamShardsError(
-                f"the join failed: {describe(error)}. It uses --memory, and the disk of TMPDIR"
-            ) from None
+    # The samples are hashed and the table is streamed, whatever the optimizer would guess.
+    fixed = "join_order,build_side_probe_side"
+    try:
+        with scratch_database("align", megabytes, disabled_optimizers=fixed) as database:
+            counts = _store_samples(database, arrow, pipeline, on, table, result, shown)
+            database.register("rows", table.reader(lambda batches: shown(batches, "batches")))
+            matches = database.sql(_QUERY).to_arrow_reader(_ROWS_AT_ONCE)
+            _write_all(matches, shards, counts, table, out, result, database)
+    except (duckdb.Error, arrow.ArrowException, OSError) as error:
+        raise table.failure or StreamShardsError(
+            f"the join failed: {describe(error)}. It uses --memory, and the disk of TMPDIR"
+        ) from None
     result.table_rows = table.rows
     return result
 

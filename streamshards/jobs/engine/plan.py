@@ -30,6 +30,7 @@ class Job(NamedTuple):
     """`pipeline` is the user's, and is recorded. `batches` is that with the job's own stages.
 
     With `tables_only`, only its subsets and joins are recorded beside the `settings`.
+    `reference` is a job that its combination draws on too, and the subfolder for it.
     """
 
     pipeline: Pipeline
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     sink: Sink
     settings: Mapping[str, Any]
     tables_only: bool = False
+    reference: "tuple[Job, str] | None" = None
 
 
 class RankShare(NamedTuple):

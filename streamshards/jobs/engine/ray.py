@@ -10,14 +10,14 @@ from ...core.errors import StreamShardsError, import_extra
 from ...sources.job_shards import JobShard
 from ..folder.progress import Heartbeat, Throughput
 from .sinks import Outcome, Plan
-from .worker import outcomes_of
+from .worker import Work
 
 _MOST_DEATHS = 4  # on one shard, or for each actor in a row while loading
 
 
 class _Actor:
-    def __init__(self, copies: tuple[Plan, Heartbeat]) -> None:
-        self._plan, self._heartbeat = copies
+    def __init__(self, copies: tuple[Plan, Heartbeat, Work]) -> None:
+        self._plan, self._heartbeat, self._work = copies
 
     def load(self, number: int) -> None:
         """Not in the constructor, where an error would look like a death."""
@@ -28,16 +28,16 @@ class _Actor:
         """With the samples that it took, and the time that it waited for them."""
         throughput = self._heartbeat.throughput
         samples, waited = throughput.samples, throughput.waited
-        (outcome,) = outcomes_of(self._plan, self._heartbeat, {shard: update})
+        (outcome,) = self._work(self._plan, self._heartbeat, {shard: update})
         return outcome, throughput.samples - samples, throughput.waited - waited
 
 
 class RayEngine:
     """Uses the cluster that `ray.init()` finds, and starts one on this machine if there is none."""
 
-    def __init__(self, plan: Plan, heartbeat: Heartbeat) -> None:
+    def __init__(self, plan: Plan, heartbeat: Heartbeat, work: Work) -> None:
         self._ray = import_extra("ray", "ray")
-        self._plan, self._heartbeat = plan, heartbeat
+        self._plan, self._copies = plan, (plan, heartbeat, work)
         self._actors: list[Any] = []
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, JobShard | None]] = {}
@@ -57,7 +57,7 @@ class RayEngine:
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
         # Ray's own retries stay off: one death can use them all up while the actor restarts.
         kind = ray.remote(_Actor).options(num_cpus=min(cores, int(largest)), num_gpus=int(gpus > 0))
-        self._new_actor = functools.partial(kind.remote, ray.put((self._plan, self._heartbeat)))
+        self._new_actor = functools.partial(kind.remote, ray.put(self._copies))
         for _ in range(count):
             self._start_actor()
         while not self._idle:
@@ -66,7 +66,7 @@ class RayEngine:
     def run(
         self, to_do: Mapping[JobShard, bool], throughput: Throughput
     ) -> Generator[Outcome, None, None]:
-        """As `outcomes_of`."""
+        """As its `Work` would in this process."""
         waiting, left, folder = list(reversed(list(to_do))), len(to_do), self._plan.folder
         deaths: Counter[JobShard] = Counter()
         while left:

@@ -49,6 +49,7 @@ class _ShardRows(StoredShard):
         if self.earlier:
             skips = {s["key"]: (s["stage"], s["reason"]) for s in self.earlier.skipped}
             self._earlier = Results(self.files.rows(), skips)
+            self.removed_before.update(self.earlier.removed or {})
 
     def wants(self, entry: Entry) -> bool:
         if (key := entry.key) in self.met:

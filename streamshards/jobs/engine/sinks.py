@@ -2,33 +2,30 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import io
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
-from ...core.concurrency import Cancelled
-from ...core.errors import BadData, Skip
+from ...core.errors import BadData, ConfigError, Skip
 from ...core.masking import mask
 from ...io.content_digests import digest, file_stamp
+from ...io.output.locations import Location
 from ...runtime.epoch_run import Shard
 from ...sidecars.fingerprint import sample_digest, samples_digest
 from ...sidecars.record import ShardRecord
 from ...sources.job_shards import JobShard
 from ...sources.parts.seeking import Entry
-from ..folder.description import Layout
+from ..folder.description import Layout, stored_description
 from ..folder.folder import Folder
 from ..folder.journal import Journal, Results
+from ..folder.output_file import OutputFile
 from ..folder.shard_files import ShardFiles
 from ..folder.state import shard_state
 from ..job_input import JobInput
 from .calls import JobFunction
+from .combination import Combination, Finished, Whole
 from .options import RunOptions
-
-# The finished shards of a job that is whole, by name and in natural order.
-Finished: TypeAlias = Mapping[str, ShardRecord]
 
 
 class Plan(NamedTuple):
@@ -47,6 +44,7 @@ class Outcome(NamedTuple):
     failure: str | None = None
     done_elsewhere: bool = False
     counts: Counter[str] | None = None
+    removed: Counter[str] | None = None
 
 
 class Sink(ABC):
@@ -57,6 +55,9 @@ class Sink(ABC):
     # Making a shard again costs no more than reading it. So it follows a changed input where
     # others refuse, and `overwrite` makes every shard anew.
     is_cheap: ClassVar[bool] = False
+    # Where `layout.combines`: whether the ranks share those files, and what they alone depend on.
+    shares_combining: ClassVar[bool] = False
+    combining: Any = None
 
     @abstractmethod
     def writer(self, plan: Plan, shard: JobShard, update: bool) -> "StoredShard":
@@ -74,6 +75,29 @@ class Sink(ABC):
     def merge(self, folder: Folder, finished: Finished, file: Any) -> None:
         """Writes `layout.merged`."""
         raise NotImplementedError(f"{type(self).__name__} names a merged file, and has no merge")
+
+    def combination(self, whole: Whole) -> Combination:
+        """A sink whose `layout.combines` has one of its own."""
+        return _Merge(self, whole)
+
+    def scratch(self, name: str) -> str | None:
+        """The path of a file in SCRATCH that the shard leaves for the combination."""
+        return None
+
+
+class _Merge(Combination):
+    def __init__(self, sink: Sink, whole: Whole) -> None:
+        self._sink, self._whole = sink, whole
+
+    def write_last(self, file: Any) -> None:
+        self._sink.merge(self._whole.folder, self._whole.finished, file)
+
+
+def refuse_strangers(out: Location, kind: str) -> None:
+    """For a job whose file names could be those of the user's own files."""
+    has_files = not stored_description(out) and any(path[0] != "." for path in out.below())
+    if has_files and not stored_description(out):  # another rank may just have begun
+        raise ConfigError(f"{out} holds files that are not {kind}'s; name another folder")
 
 
 class ShardWriter(ABC):
@@ -113,58 +137,6 @@ class ShardWriter(ABC):
         """Is called however it ends."""
 
 
-class OutputFile(io.RawIOBase):
-    """A file that appears whole, just after its record, or not at all."""
-
-    def __init__(self, folder: Folder, files: ShardFiles, before: Callable[[], None]) -> None:
-        self._folder, self._files, self._before = folder, files, before
-        self._writing = files.output.writer()
-        self._file: Any = None
-        self._digest, self._size = hashlib.sha256(), 0
-
-    @property
-    def is_begun(self) -> bool:
-        return self._file is not None
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._size
-
-    def write(self, data: Any) -> int:
-        with self._folder.writing(one_shard=True):
-            if self._file is None:
-                self._before()
-                self._file = self._writing.__enter__()
-            self._size += (count := int(self._file.write(data)))
-        self._digest.update(data)
-        return count
-
-    def publish(self, record: ShardRecord) -> None:
-        self.write(b"")
-        files, format = self._files, self._files.path.rpartition(".")[2]
-        record = dataclasses.replace(
-            record,
-            output=self._digest.hexdigest()[:16],
-            format=None if format == "json" else format,
-            path=None if files.path == f"{files.name}.{format}" else files.path,
-        )
-        self._folder.check_claim()
-        with self._folder.writing(one_shard=True):
-            files.write_record(record)
-            self._file = None
-            self._writing.__exit__(None, None, None)
-            if stamp := files.stamp(record):
-                files.write_record(dataclasses.replace(record, stamp=stamp))
-
-    def discard(self) -> None:
-        if self._file is not None:
-            self._file = None
-            with contextlib.suppress(OSError):  # closing writes once more to a full disk
-                self._writing.__exit__(Cancelled, Cancelled(), None)
-
-
 class StoredShard(ShardWriter):
     """Locks the shard, knows it again, and records its output.
 
@@ -185,6 +157,7 @@ class StoredShard(ShardWriter):
         self.met: dict[str, str | None] = {}
         self.rows, self.counts = 0, Counter[str]()
         self.flags: dict[str, dict[str, int]] = {}
+        self.removed_before = Counter[str]()  # of the samples that are not read again
         self._loose: dict[str, str | None] = {}
         self._found: dict[str, set[str]] = {}  # the files that were in their way
         self._lock = contextlib.ExitStack()
@@ -242,7 +215,7 @@ class StoredShard(ShardWriter):
                 samples=samples_digest(digests),
                 digests=digests if job_input.source.grows else None,
             )
-        skips = self.reading.skipped
+        skips, removed = self.reading.skipped, self.reading.removed
         record = ShardRecord(
             self.plan.folder.job.digest,
             mask(shard.url),
@@ -251,6 +224,7 @@ class StoredShard(ShardWriter):
             fingerprint,
             loose=self._loose or None,
             flags=self.flags or None,
+            removed=dict(removed + self.removed_before) or None,
         )
         with self.plan.folder.writing(one_shard=True):
             if self.earlier:
@@ -261,7 +235,7 @@ class StoredShard(ShardWriter):
             self.output.publish(record)
             self.files.forget_failure()
             self.journal.remove()
-        return Outcome(shard, self.rows, len(skips), counts=self.counts)
+        return Outcome(shard, self.rows, len(skips), counts=self.counts, removed=removed)
 
     def fail(self, reason: str) -> Outcome:
         self.output.discard()

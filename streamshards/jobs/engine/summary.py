@@ -13,6 +13,8 @@ class Summary:
     """This rank's part of the job. `seconds` leaves out the loading of the model.
 
     `rows` counts those of the outputs that it wrote, and `counts` the labels in `__count__`.
+    `removed` has how many samples each stage took away in this run. `remaining` says what a job
+    of several phases still lacks, and is None once it is whole.
     Under `limit`, `tried` has each sample's columns, or its `__skipped__`, with its `__key__`.
     """
 
@@ -27,6 +29,8 @@ class Summary:
     waited_for_data: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
     tried: list[dict[str, Any]] = field(default_factory=list)
+    removed: Counter[str] = field(default_factory=Counter)
+    remaining: str | None = None
 
 
 class JobError(StreamShardsError):

@@ -54,6 +54,7 @@ def try_job(batches: Pipeline, call: Caller, options: RunOptions) -> Summary:
         read = {outcome.shard for outcome in worker.outcomes()}
     for writer in (tried[shard] for shard in job_input.shards if shard in read):
         summary.tried += writer.rows
+        summary.removed.update(writer.reading.removed)
         for skip in writer.reading.skipped:
             if skip.key is None:
                 summary.failed[skip.url] = skip.reason

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from ...core.errors import BadData, StreamShardsError
 from ...io.content_digests import file_stamp
@@ -20,6 +20,9 @@ from .options import RunOptions
 from .sinks import Outcome, Plan, ShardWriter
 from .slots import Slots
 
+Work: TypeAlias = Callable[
+    [Plan, Heartbeat, Mapping[JobShard, bool]], Generator[Outcome, None, None]
+]
 FLUSH_SECONDS = 1.0
 _TAR_OVERHEAD = 768  # a header and half a block of padding, for each member
 

@@ -6,7 +6,7 @@ import re
 import tarfile
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...core.errors import BadData, ConfigError, StreamShardsError
 from ...core.urls import local_path
@@ -17,8 +17,9 @@ from ...sidecars.names import ROWS
 from ...sources.job_shards import JobShard, with_distinct_names
 from ...sources.tar.counts import SIZES_FILE
 from ...sources.tar.names import split_name
-from ..engine.sinks import Finished, Plan, Sink, StoredShard
-from ..folder.description import Layout, stored_description
+from ..engine.combination import Finished
+from ..engine.sinks import Plan, Sink, StoredShard, refuse_strangers
+from ..folder.description import Layout
 from ..folder.folder import Folder
 from . import merging
 from .contents import Contents, as_json
@@ -50,9 +51,7 @@ class ExportSink(Sink):
 
     def check(self, plan: Plan, shards: Sequence[JobShard]) -> None:
         out = plan.folder.path
-        has_files = not stored_description(out) and any(x[0] != "." for x in out.below())
-        if has_files and not stored_description(out):  # another rank may just have begun
-            raise ConfigError(f"{out} holds files that are not an export's; name another folder")
+        refuse_strangers(out, "an export")
         if self.format in _LOOSE:
             with_distinct_names(shard._replace(name=self.loose(shard.name)) for shard in shards)
             if any(shard.name.partition("/")[0] == self.layout.merged for shard in shards):
@@ -120,37 +119,58 @@ class _ExportedShard(StoredShard):
         """`name`, unless an earlier key has it. Some file systems ignore letter case."""
         if key in self._keys:
             raise BadData(f"an earlier sample of the shard has the key {key!r} too")
-        fold = str if isinstance(self, _Tar) else str.lower
+        fold = str if isinstance(self, TarSamples) else str.lower
         name = other() if fold(name) in self._names else name
         self._keys.add(key)
         self._names.add(fold(name))
         return name
 
 
-class _Tar(_ExportedShard):
+class TarSample(NamedTuple):
+    """`name` is its key as a tar can hold it."""
+
+    key: str
+    name: str
+    members: dict[str, bytes]
+
+    def add_to(self, tar: tarfile.TarFile) -> None:
+        for field, data in self.members.items():
+            header = tarfile.TarInfo(f"{self.name}.{field}")
+            header.size = len(data)
+            tar.addfile(header, io.BytesIO(data))
+
+
+def tar_into(file: Any) -> tarfile.TarFile:
+    return tarfile.TarFile(fileobj=file, mode="w", format=tarfile.PAX_FORMAT, copybufsize=1 << 20)
+
+
+class TarSamples(_ExportedShard):
     def __init__(self, plan: Plan, shard: JobShard, sink: ExportSink) -> None:
         super().__init__(plan, shard, sink)
         self._last_dot = plan.input.source.arguments().get("split") == "last-dot"
-        self._tar = tarfile.TarFile(
-            fileobj=self.output, mode="w", format=tarfile.PAX_FORMAT, copybufsize=1 << 20
-        )
 
-    def encode(self, sample: Mapping[str, Any]) -> dict[str, bytes]:
+    def encode(self, sample: Mapping[str, Any]) -> TarSample:
         given, key, dots = self._contents.members(sample), str(sample["__key__"]), self._last_dot
         members = {file_name(field, dots=not dots).lower(): given[field] for field in given}
         if len(members) < len(given):
             raise BadData(f"two of its fields differ only in letter case: {list(given)}")
+        if not members:
+            raise BadData("it has no field but its key, so a tar would not hold it")
         leads_out = key.startswith("/") or ".." in key.replace("\\", "/").split("/") or "\0" in key
         is_read_back = not leads_out and split_name(f"{key}.jpg", dots) == (key, "jpg")
         name = key if is_read_back else file_name(key, dots=dots)
         name = self._unique(key, name, lambda: file_name(key, dots=dots, hashed=True))
-        return {f"{name}.{field}": data for field, data in members.items()}
+        return TarSample(key, name, members)
 
-    def write(self, encoded: list[dict[str, bytes]]) -> None:
-        for name, data in (member for members in encoded for member in members.items()):
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            self._tar.addfile(header, io.BytesIO(data))
+
+class _Tar(TarSamples):
+    def __init__(self, plan: Plan, shard: JobShard, sink: ExportSink) -> None:
+        super().__init__(plan, shard, sink)
+        self._tar = tar_into(self.output)
+
+    def write(self, encoded: list[TarSample]) -> None:
+        for sample in encoded:
+            sample.add_to(self._tar)
 
     def complete(self) -> None:
         super().complete()

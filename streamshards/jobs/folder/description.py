@@ -20,12 +20,16 @@ FORMAT = 1
 
 
 class Layout(NamedTuple):
-    """A shard's output is `folder`, its name, a dot and `format`. `merged` is made of them all."""
+    """A shard's output is `folder`, its name, a dot and `format`. `merged` is made of them all.
+
+    If it `combines`, further files that each draw on all outputs are made before that one.
+    """
 
     kind: str
     folder: str
     format: str
     merged: str | None = None
+    combines: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from .status import job_status
 log = logging.getLogger("streamshards")
 _REFUSED = "refused"
 _OF_ONE_NAME = (errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ)
-_SMALL_RECORDS = ("shards", "odd", "merged", "lists", "arrays", "ranks", "types")
+_SMALL_RECORDS = ("shards", "odd", "merged", "combined", "lists", "arrays", "ranks", "types")
 
 
 class Folder:

@@ -214,3 +214,12 @@ def files_of(folder: Location, layout: Layout, name: str) -> ShardFiles:
 def merged_files(folder: Location, layout: Layout) -> ShardFiles:
     """The file that is made of all outputs is recorded like a shard's. A job may have none."""
     return ShardFiles(folder, "all", layout.merged or "", "merged")
+
+
+def combined_files(folder: Location, path: str) -> ShardFiles:
+    return ShardFiles(folder, path, path, "combined")
+
+
+def recorded_combined(folder: Location) -> list[ShardFiles]:
+    records = (x for x in (folder / RECORDS / "combined").below() if x.endswith(".done"))
+    return [combined_files(folder, path.removesuffix(".done")) for path in sorted(records)]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from ...core.errors import BadData
 from ...io.content_digests import digest
-from ...sidecars.fingerprint import Comparison
+from ...sidecars.fingerprint import Comparison, Fingerprint
 from ...sidecars.record import ShardRecord
 from .shard_files import ShardFiles
 
@@ -68,11 +68,13 @@ def shard_state(
     )
 
 
-def merged_state(files: ShardFiles, job: str, parts: str) -> ShardState:
-    """`parts` is from `parts_digest`. An older release's file has no record of its parts."""
+def merged_state(files: ShardFiles, job: str, parts: Fingerprint) -> ShardState:
+    """`parts` has a `parts_digest` as its source. What either side lacks is not compared."""
 
     def compare(record: ShardRecord) -> Comparison:
-        return Comparison("same" if record.fingerprint.source in (None, parts) else "differs")
+        then = record.fingerprint
+        is_same = then.source in (None, parts.source) and parts.joined in (None, then.joined)
+        return Comparison("same" if is_same else "differs")
 
     return shard_state(files, job, compare)
 

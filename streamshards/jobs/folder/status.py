@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...api.pipeline import Pipeline
@@ -12,14 +12,14 @@ from ...api.starters import manifest, parquet, shards, source
 from ...core.errors import ConfigError
 from ...core.urls import ShardUrl, as_path, is_shard_name, is_table_name, local_path, stem
 from ...io.output.locations import Location
-from ...sidecars.fingerprint import Comparison
+from ...sidecars.fingerprint import Comparison, Fingerprint
 from ...sidecars.record import ShardRecord
 from ...sources.image_folder import ImageFolder
 from ...sources.job_shards import PIECE_MARK, PIECES
 from ..job_input import JobInput
 from .description import Description
 from .progress import ranks_and_pace
-from .shard_files import files_of, merged_files
+from .shard_files import files_of, merged_files, recorded_combined
 from .shard_names import ShardNames
 from .state import ShardState, in_threads, merged_state, parts_digest, shard_state
 
@@ -39,13 +39,14 @@ def job_status(folder: Location, job: Description, names: Iterable[str]) -> dict
 
     captions = remaining = begun = 0
     done, failed, unsound, edited = {}, {}, dict[str, str](), list[str]()
-    skips: Counter[str] = Counter()
+    skips, removed = Counter[str](), Counter[str]()
     flags: dict[str, Counter[str]] = defaultdict(Counter)
     for name, state, failure, is_begun in in_threads(look, names):
         if state.kind == "done" and (record := state.record):
             done[name] = record.output
             captions += record.captions
             skips.update(map(kind_of_skip, record.skipped))
+            removed.update(record.removed or {})
             edited += state.edited
             for field, counts in (record.flags or {}).items():
                 flags[field].update(counts)
@@ -56,18 +57,15 @@ def job_status(folder: Location, job: Description, names: Iterable[str]) -> dict
             unsound |= {name: state.fault} if state.fault else {}
     unsound |= inputs.new_pieces
     remaining += len(inputs.new_pieces)
-    if job.layout.merged and captions and not (remaining or failed):
-        state = merged_state(
-            files := merged_files(folder, job.layout), job.digest, parts_digest(done)
-        )
-        edited += state.edited
-        if state.kind != "done" and not (job.pipeline is None and files.has_output):
-            unsound[files.path] = (
-                f"{files.output} is not made of these shards yet; run the job again"
-            )
+    count = len(done) + len(failed) + remaining
+    if job.layout.merged and (captions or job.layout.combines) and not (remaining or failed):
+        for path, state in _merged_states(folder, job, done):
+            edited += state.edited
+            unsound |= {path: state.fault} if state.fault else {}
+        remaining = len(unsound) if job.layout.combines else 0
     return {
         "settings": {**(job.pipeline or {}), **job.settings},
-        "shards": len(done) + len(failed) + remaining,
+        "shards": count,
         "done": len(done),
         "failed": failed,
         "remaining": remaining,
@@ -76,12 +74,28 @@ def job_status(folder: Location, job: Description, names: Iterable[str]) -> dict
         "edited": edited,
         "captions": captions,
         "skipped": dict(skips.most_common()),
+        "removed": dict(removed.most_common()),
         "flags": {
             field: {flag: {"count": n, "rate": n / captions} for flag, n in counts.most_common()}
             for field, counts in flags.items()
         },
         **ranks_and_pace(folder, remaining),
     }
+
+
+def _merged_states(
+    folder: Location, job: Description, outputs: dict[str, str | None]
+) -> Iterator[tuple[str, ShardState]]:
+    """Of the files that are made of all outputs. The last one speaks for those not made yet."""
+    parts, combined = Fingerprint(parts_digest(outputs)), recorded_combined(folder)
+    states = in_threads(lambda files: merged_state(files, job.digest, parts), combined)
+    for files, state in zip(combined, states):
+        yield files.path, state if state.kind == "damaged" else state._replace(fault=None)
+    state = merged_state(last := merged_files(folder, job.layout), job.digest, parts)
+    is_made = state.kind == "done" or (job.pipeline is None and last.has_output)
+    what = "the files that draw on all shards are" if job.layout.combines else f"{last.output} is"
+    fault = None if is_made else f"{what} not made of these shards yet; run the job again"
+    yield last.path, state._replace(fault=fault)
 
 
 def kind_of_skip(skip: dict[str, str]) -> str:

@@ -26,10 +26,11 @@ class Provenance:
         self._warned: set[str] = set()
         self._jobs: dict[Location, Location | None] = {}
         most = _READ_AHEAD if isinstance(folder, LocalLocation) else _READ_AHEAD_REMOTE
-        names = (name for name in (folder / RECORDS).below() if name.endswith(".done"))
+        records = folder / RECORDS / "shards"
+        names = (name for name in records.below() if name.endswith(".done"))
         for name in itertools.islice(names, most):
             with contextlib.suppress(BadData):
-                self._note_settings(ShardRecord.read(folder / RECORDS / name))
+                self._note_settings(ShardRecord.read(records / name))
 
     def mismatch(self, path: Location, url: str) -> str | None:
         """Why the file does not belong to this shard."""
@@ -44,7 +45,8 @@ class Provenance:
 
     def check_bytes(self, path: Location, data: bytes) -> None:
         record = self._record(path)
-        if record and record.output not in (None, digest(data)):
+        # With a `path`, the record's output is another file, of which this one was made.
+        if record and not record.path and record.output not in (None, digest(data)):
             self.warn(f"{path} was changed after its job wrote it")
 
     def warn(self, text: str) -> None:

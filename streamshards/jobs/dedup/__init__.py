@@ -1,0 +1,1 @@
+"""Finds the pictures that are copies of others."""

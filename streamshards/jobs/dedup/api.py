@@ -1,0 +1,100 @@
+"""`ss.dedup`: checks its arguments, and runs the job with a `DedupSink`."""
+
+import json
+import os
+from typing import Any
+
+from ...api.pipeline import Pipeline
+from ...api.starters import Spec
+from ...core.errors import ConfigError, check_int, import_extra
+from ...core.url_identity import url_identity
+from ...core.urls import local_path
+from ...io.content_digests import digest
+from ...io.output.locations import location_of
+from ...sidecars.names import RECORDS
+from ..database import MEGABYTES
+from ..engine.options import RunOptions
+from ..engine.plan import Job
+from ..engine.run import run_job
+from ..engine.summary import Summary
+from ..inputs import pipeline_of, urls_of
+from .hashing import VERSION, HashPicture
+from .sink import REPORT, DedupSink, HashSink
+
+DISTANCE, _FARTHEST = 4, 24
+
+
+def dedup(
+    data: Spec | Pipeline,
+    out: str | os.PathLike[str],
+    *,
+    against: Spec | Pipeline | None = None,
+    distance: int = DISTANCE,
+    memory: int = MEGABYTES,
+    overwrite: bool = False,
+    retry_skipped: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    engine: str = "local",
+    actors: int | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Summary:
+    """Writes side files that give each sample `duplicate_of` and `matches`, for `join`.
+
+    Each is None, or `[shard, key]` as `subset` takes it. `duplicate_of` names a kept picture that
+    is within `distance` and has at least as many pixels. It finds copies that were resized or
+    saved anew, and not crops or mirror images. Nearly blank pictures must have the same pixels.
+    The hashes stay in `out`, so new shards cost only their own, and another distance costs none.
+
+    Args:
+        data: Shards, Parquet files, a manifest, a folder of images, or a pipeline.
+        out: A folder or a URL.
+        against: Pictures such as a test set. `matches` names the nearest of them.
+        distance: In how many of their 64 bits two hashes may differ, up to 24.
+        memory: Megabytes for the grouping, which keeps the rest in TMPDIR.
+        overwrite: Hashes changed shards anew, and forgets those that are no longer given.
+        retry_skipped, rank, world_size, engine, actors, workers, progress: As for `annotate`.
+
+    Returns:
+        This rank's summary. If the job is whole, `counts` has its "duplicates" and "matches".
+
+    Raises:
+        JobError: Some shards were broken.
+
+    Example:
+        ss.dedup("data/", "dups/")
+        ss.shards("data/").join("dups/").filter(lambda s: s["duplicate_of"] is None)
+    """
+    options = RunOptions.among(locals())
+    if check_int("distance", distance, 0) > _FARTHEST:
+        raise ConfigError(f"distance may be at most {_FARTHEST}: unrelated pictures have about 32")
+    for library in ("duckdb", "pyarrow"):
+        import_extra(library, "dedup")
+    job = _hashing(pipeline_of(data, {}), DedupSink(distance, check_int("memory", memory, 100)))
+    if against is not None:
+        others = pipeline_of(against, {})
+        job = job._replace(reference=(_hashing(others, HashSink()), _folder_for(others)))
+    summary = run_job(job, out, options)
+    if report := None if summary.remaining else stored_report(out):
+        summary.counts.update({name: report[name] for name in ("duplicates", "matches")})
+    return summary
+
+
+def stored_report(out: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """The totals of a job that is whole, and some of its groups."""
+    path = location_of(out) / REPORT
+    return dict(json.loads(path.read())) if path.is_file() else None
+
+
+def _hashing(pipeline: Pipeline, sink: HashSink) -> Job:
+    hashes = pipeline._then(HashPicture(pipeline._recipe.limits)).batch(256, collate=list)
+    return Job(pipeline, hashes, sink, {"hash": VERSION})
+
+
+def _folder_for(reference: Pipeline) -> str:
+    """By where it lies, so that test sets whose shards have the same names keep their hashes."""
+    url = next(iter(urls_of(reference)), "")
+    place = url_identity(url) if (path := local_path(url)) is None else os.path.abspath(path)
+    place = place if os.path.isdir(place) else place.rpartition("/")[0]
+    return f"{RECORDS}/against/{digest(os.fsencode(place))}"
