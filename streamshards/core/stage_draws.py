@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 # A profile hook slows Python down, so it sees a stage's first calls, and a few of the later ones.
 _FIRST_WATCHED, _THEN_ONE_IN = 16, 64
 _PYTHON, _NUMPY = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
+_PLAIN = frozenset((int, float, tuple))
 _METHOD = type(np.random.rand)
 _TORCH_STATE = (torch.get_rng_state, torch.set_rng_state, torch.manual_seed, torch.random.fork_rng)
 # Functions that use the global generator as it is take turns, so that none spoils another's pair.
@@ -127,14 +128,8 @@ class _Call(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _generator_for(self, function: Any, args: Any, kwargs: Any) -> torch.Generator | None:
-        given = (kwargs.get("generator"), *(x for x in args if isinstance(x, torch.Generator)))
-        if any(each not in (None, torch.default_generator) for each in given):
-            return None
-        if _is_off(function.__name__, args, kwargs):
-            return None
-        devices = (kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor)))
-        if (device := torch.device(next(filter(None, devices), "cpu"))).type != "cpu":
-            self._stage.cannot_replay(f"draws on {device.type}")
+        is_plain = not kwargs and _PLAIN.issuperset(map(type, args))  # as `torch.rand(())` is
+        if not (is_plain or self._draws_from_the_global(function, args, kwargs)):
             return None
         if self._generator is None and not self._has_turn:
             self._stage.note_a_draw()
@@ -148,6 +143,17 @@ class _Call(TorchFunctionMode):
             self._leave_to_the_global()
             return None
         return self._generator
+
+    def _draws_from_the_global(self, function: Any, args: Any, kwargs: Any) -> bool:
+        given = (kwargs.get("generator"), *(x for x in args if isinstance(x, torch.Generator)))
+        if any(each not in (None, torch.default_generator) for each in given):
+            return False
+        if _is_off(function.__name__, args, kwargs):
+            return False
+        devices = (kwargs.get("device"), *(x.device for x in args if isinstance(x, torch.Tensor)))
+        if (device := torch.device(next(filter(None, devices), "cpu"))).type != "cpu":
+            self._stage.cannot_replay(f"draws on {device.type}")
+        return device.type == "cpu"
 
 
 @functools.lru_cache(4096)

@@ -93,7 +93,8 @@ def rgbx_bands(
 
 
 def picture_of(planes: Pixels) -> Image.Image:
-    return Image.merge("RGB", list(map(Image.fromarray, planes)))
+    size, planes = planes.shape[:0:-1], np.ascontiguousarray(planes)
+    return Image.merge("RGB", [Image.frombuffer("L", size, x, "raw", "L", 0, 1) for x in planes])
 
 
 def planes_of(image: Image.Image) -> Pixels:
