@@ -17,7 +17,7 @@ class Item:
     """
 
     __slots__ = (
-        *("address", "boundary", "count", "error", "key", "lane"),
+        *("address", "boundary", "count", "error", "is_judged", "key", "lane"),
         *("line", "position", "removed_by", "rows", "salt", "url", "value"),
     )
 
@@ -38,6 +38,7 @@ class Item:
         self.lane = 0  # among those of this rank
         self.error: StreamShardsError | None = None
         self.removed_by: str | None = None  # the label of the stage that dropped it
+        self.is_judged = False  # by an `EndlessGuard`, once it is dropped
         self.boundary = False
 
     def fail(self, error: StreamShardsError, cause: BaseException | None = None) -> "Item":

@@ -164,6 +164,10 @@ class MixNode(Node):
 
     def length(self, context: StreamContext) -> float:
         drawn = [part for part in self._parts if part.weight]
+        for part in () if self._stop_first else drawn:
+            with contextlib.suppress(TypeError):  # beside an endless part, no other length matters
+                if part.node.length(part.context(context)) == math.inf:
+                    return math.inf
         lengths = [part.node.length(part.context(context)) for part in drawn]
         if self._stop_first and min(lengths) < math.inf:
             raise unknown_length('a mix with stop="first" ends by chance')

@@ -12,7 +12,9 @@ from ..contracts.transform import Transform
 from ..core.members import Need
 from ..core.seeds import stable_hash
 from ..distributed.devices import is_accelerator
+from ..operators.endless import EndlessGuard
 from ..operators.epochs import with_epochs_cut, with_refill
+from ..operators.repeat import Repeat
 from ..operators.shuffle import Shuffle
 from ..sources.meter import PassCounter, SourceMeter
 from .workers.fused import FusedStages, Step
@@ -32,9 +34,11 @@ class _Enclosing(NamedTuple):
 class Planner:
     def __init__(self, pool: WorkerPool) -> None:
         self._pool, self._stats = pool, pool.stats
+        self._repeats = False
 
     def build(self, recipe: Recipe, epoch_samples: int | None) -> Node:
         around = _Enclosing(itertools.count(), endless=bool(epoch_samples))
+        self._repeats = around.endless or recipe.has(Repeat)
         return self._fold(recipe, around, epoch_samples)
 
     def _fold(self, recipe: Recipe, around: _Enclosing, epoch_samples: int | None = None) -> Node:
@@ -54,7 +58,7 @@ class Planner:
             if not isinstance(stage, Transform):
                 if fused:
                     fused.feeds_stacking = stage.takes_rows
-                node, fused = stage.node(node, self._stats), None
+                node, fused = stage.node(self._guarded(node), self._stats), None
                 if on_device:
                     node.chunk_items = 1
                 batched |= stage.makes_batches
@@ -67,7 +71,10 @@ class Planner:
             # Only stages that can draw are numbered, so adding another kind changes no draw.
             number = next(around.numbers) if stage.is_random or stage.runs_user_code else -1
             fused.stages.append(Step(stage, number, self._stats))
-        return node
+        return self._guarded(node)
+
+    def _guarded(self, node: Node) -> Node:
+        return EndlessGuard(node) if self._repeats else node
 
     def _origin(self, recipe: Recipe, around: _Enclosing) -> Node:
         origin, stages = recipe.origin, recipe.stages + around.later
