@@ -42,10 +42,10 @@ def add_split(parser: Any) -> None:
     )
 
 
-def add_shards(parser: argparse.ArgumentParser, pairs: bool = True) -> None:
+def add_shards(parser: argparse.ArgumentParser, pairs: bool = True, nargs: str = "+") -> None:
     parser.add_argument(
         "shards",
-        nargs="+",
+        nargs=nargs,
         metavar="SHARDS",
         help="tars or Parquet files: paths, folders, globs, brace ranges, URLs, pipe: commands, - "
         "for a tar on standard input, or @FILE for a list of them, one a line (@- reads the list "

@@ -15,8 +15,8 @@ _UNSET = {"split": "first-dot", "require": [], "retries": Transport.retries}
 _UNSET |= {"timeout": Transport.timeout, "allow_outside": False}
 
 
-def add_input(parser: argparse.ArgumentParser, has_text: bool = True) -> None:
-    common.add_shards(parser)
+def add_input(parser: argparse.ArgumentParser, has_text: bool = True, nargs: str = "+") -> None:
+    common.add_shards(parser, nargs=nargs)
     if has_text:
         parser.add_argument(
             "--alt-field", metavar="NAME", help="the member, JSON key or column with the alt-text"

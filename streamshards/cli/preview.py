@@ -5,22 +5,26 @@ examples:
   streamshards preview data/ --captions captions/ --random --samples 200 --out look.html
   streamshards preview data/ --captions small/ --captions large/ --flagged
   streamshards preview data/ --captions captions/ --scores scores/ --sort caption_score
+  streamshards preview data/ --duplicates dups/
 """
 
 import argparse
+from pathlib import Path
 
 from ..core.errors import ConfigError
 from ..io.output.atomic import atomic_file, local_output
 from . import common, job_arguments
 from .preview_choice import RANDOM_SHARDS, Choice
+from .preview_duplicates import groups_page
 from .preview_page import card, page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job_arguments.add_input(parser)
+    job_arguments.add_input(parser, nargs="*")
     add = parser.add_argument
     add("--captions", action="append", default=[], metavar="DIR", help="twice for side by side")
     add("--scores", action="append", default=[], metavar="DIR", help="one for each --captions")
+    add("--duplicates", metavar="DIR", help="show groups that dedup found; SHARDS may be left out")
     add("--out", default="preview.html", help="(default: %(default)s)")
     add("--samples", type=common.positive, default=60, help="(default: 60)")
     add("--key", action="append", default=[], help="only this sample; may be repeated")
@@ -37,6 +41,10 @@ def run(options: argparse.Namespace) -> int:
     out = local_output(options.out)
     if out.is_dir():
         raise ConfigError(f"--out names the page to write; for a job's folder use --captions {out}")
+    if options.duplicates:
+        return _show_groups(options, out)
+    if not options.shards:
+        raise ConfigError("name the shards to show")
     if (options.flagged or options.sort) and not (options.captions or options.scores):
         raise ConfigError("--flagged and --sort need --captions or --scores")
     choice = Choice(options)
@@ -53,3 +61,14 @@ def run(options: argparse.Namespace) -> int:
     broken = any(fault.key is None for fault in choice.faults)
     is_short = lacking or not (cards or options.flagged)
     return common.FAULTS if choice.met_damage or broken or is_short else common.OK
+
+
+def _show_groups(options: argparse.Namespace, out: Path) -> int:
+    for name in ("captions", "scores", "key", "flagged", "random", "sort"):
+        if getattr(options, name):
+            raise ConfigError(f"--duplicates shows groups, and cannot be combined with --{name}")
+    title, cards, lines = groups_page(options)
+    with atomic_file(out) as file:
+        file.write(page(title, cards, lines, 1).encode())
+    common.say(*lines, title, f"{common.counted(len(cards), 'group')} in {out}")
+    return common.FAULTS if lines else common.OK

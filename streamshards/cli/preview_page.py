@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from PIL import Image
 
 from ..core.masking import mask, printable
+from ..core.members import only_picture
 
 # The name of a caption folder if there are several, and a sample's fields in it.
 Column: TypeAlias = tuple[str, dict[str, Any]]
@@ -34,6 +35,9 @@ dd {{ white-space: pre-wrap; max-height: 15em; overflow-y: auto }}
 dt {{ margin-top: 8px; font-size: 12px; font-weight: 600 }}
 section {{ display: grid; gap: 12px; grid-auto-flow: column; grid-auto-columns: 1fr }}
 section h2 {{ margin: 12px 0 0; font-size: 13px; border-bottom: 1px solid #8885 }}
+article {{ grid-column: 1 / -1; display: flex; flex-wrap: wrap; gap: 8px; padding-bottom: 16px;
+  border-bottom: 1px solid #8885 }}
+article figure {{ width: 240px }}
 mark {{ padding: 0 5px; border-radius: 4px }}
 dt, small, i {{ opacity: .7 }}
 </style>
@@ -79,6 +83,21 @@ def card(sample: dict[str, Any], columns: Sequence[Column]) -> str:
         f"{images}<figcaption><small>{_text(sample['__key__'])} &middot; {sizes}</small>"
         f"{_list({'alt-text': sample['text']})}<section>{lists}</section></figcaption></figure>"
     )
+
+
+def group_card(members: Sequence[tuple[Any, ...]], copies: int) -> str:
+    """Each is a shard, a key, its distance unless it is the kept one, and its `thumbnail`."""
+    figures = []
+    for shard, key, bits, picture in members:
+        pixels, width, height = only_picture(picture) if picture else ("", "?", "?")
+        role = "kept" if bits is None else f"{bits} bits away"
+        figures.append(
+            f'<figure><img alt="" src="data:image/jpeg;base64,{pixels}"><figcaption>'
+            f"<b>{_text(role)}</b> &middot; {width} &times; {height}<br>"
+            f"<small>{_text(shard)} &middot; {_text(key)}</small></figcaption></figure>"
+        )
+    more = f"<i>and {_text(left)} more</i>" if (left := copies + 1 - len(members)) else ""
+    return f"<article>{''.join(figures)}{more}</article>"
 
 
 def _list(fields: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,11 @@ class JobShard(NamedTuple):
         parts = name_parts(url)
         names = ("/".join(parts[start:]) + ending for start in range(len(parts)))
         return [name for name in names if name != self.name]
+
+
+def without_piece(name: str) -> str:
+    """The name of the manifest or folder of which that shard may be a piece."""
+    return re.sub(rf"{re.escape(PIECES)}/[0-9]+$", "", name)
 
 
 def listed_shards(urls: Iterable[ShardUrl]) -> list[JobShard]:

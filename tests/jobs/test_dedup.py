@@ -71,6 +71,18 @@ def test_copies_name_the_largest_and_first(crawl, cli, caplog):
     assert "3 of 3 shards, 12 samples" in cli("status", "dups")
 
 
+@pytest.mark.parametrize("shards", [["data"], []])
+def test_preview_shows_each_group_with_the_kept_one_first(crawl, tmp_path, cli, shards):
+    save(crawl / "d.tar", [("<b>.jpg", encode(photo("camera").reduce(2)))])
+    cli("dedup", "data", "--out", "dups")
+    assert "8 of 13 pictures are duplicates" in cli("preview", *shards, "--duplicates", "dups")
+    groups = (tmp_path / "preview.html").read_text().split("<article>")[1:]
+    assert sorted(each.count("base64,/9j/") for each in groups) == [2, 2, 3, 3, 3]
+    assert all(each.index("kept") < each.index("bits away") for each in groups)
+    assert "d &middot; &lt;b&gt;" in "".join(groups)
+    assert "has no picture" in cli("preview", "data/a.tar", "--duplicates", "dups", code=1)
+
+
 def test_only_what_is_new_is_hashed(crawl, tmp_path, hashed):
     out, test_set = tmp_path / "dups", tmp_path / "test"
     ss.dedup([crawl / "a.tar", crawl / "c.tar"], out)

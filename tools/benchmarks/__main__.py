@@ -28,6 +28,7 @@ ON_THE_CPU = (
     "shapes",
     "curating",
     "export",
+    "cleaning",
     "cache",
     "caption",
     "server",

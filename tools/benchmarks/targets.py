@@ -22,6 +22,8 @@ _LIBRARIES, _LAST = "libraries over the release", "kernel over the last release"
 _BETTER = "over the better peer"
 _REACHES = "share of the junk that reaches a caption"
 _HARMED = "share of the good that is dropped or harmed"
+_MERGED, _TENFOLD = "percent of distinct pictures called duplicates", "time over that of a million"
+_READ, _PLAIN = "over reading alone", "time over a plain export"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
     Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.5),
@@ -45,6 +47,14 @@ TARGETS = (
     Target("Served images a second, over the last release", "server", ("over 0.2.0",), 2),
     Target("Share of junk alt-text in captions", "names", ("held out, junk", _REACHES), most=0.1),
     Target("Share of good alt-text lost", "names", ("held out, junk", _HARMED), most=0.05),
+    Target("Share of copies found", "cleaning", ("copies", "share of the copies found"), 0.98),
+    Target("Percent of distinct pictures merged", "cleaning", ("copies", _MERGED), most=0.1),
+    Target("Hashing web, over imagehash", "cleaning", ("hashing", "over imagehash"), 2.5),
+    Target("Grouping 10 million, peak MB", "cleaning", ("grouping", "peak MB"), most=2000),
+    Target("Its time, over that of a million", "cleaning", ("grouping", _TENFOLD), most=15),
+    Target("image_info, small, over reading", "cleaning", ("image_info, small", _READ), 0.7),
+    Target("image_info, web, over reading", "cleaning", ("image_info, web", _READ), 0.7),
+    Target("Time of a shuffled export", "cleaning", ("shuffled export", _PLAIN), most=2.5),
     Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),
 )
 

@@ -32,7 +32,7 @@ from ...io.sorted_pairs import (
 )
 from ...io.tables import batches_of, check_columns, open_table, values_of
 from ...io.text import encoding_of, lines_of, refuse_lfs_pointer
-from ...sources.job_shards import PIECES
+from ...sources.job_shards import without_piece
 from ...sources.manifest.csv_rows import table_rows
 
 # Hashes and UUIDs are the same in either letter case. Here as a text, since `align` uses it too.
@@ -44,7 +44,7 @@ _AT_ONCE, _LONGEST_EXAMPLE = 1 << 16, 200
 # are stored after this mark, which also stands alone in a table that has any.
 _PART = "\0"
 # Stands between the shard and the key of a pair, and alone in a table that has any.
-_IN_SHARD, _PIECE = "\1", re.compile(rf"{re.escape(PIECES)}/[0-9]+$")
+_IN_SHARD = "\1"
 _SEPARATOR, _DIGIT = re.compile("[,;|]"), re.compile("[0-9]")
 _QUOTED = re.compile('"(?:[^"]|"")*+"')
 
@@ -288,7 +288,7 @@ def _shard_and_key(pair: Any) -> tuple[str, str]:
         raise BadData(f"a pair must be a shard's name and a key, not {pair!r:.60}")
     shard, key = parts
     is_url = is_shard_name(shard) or is_table_name(shard)
-    shard = "/".join(name_parts(shard)) if is_url else _PIECE.sub("", shard)
+    shard = "/".join(name_parts(shard)) if is_url else without_piece(shard)
     return plain_id(shard), plain_id(key)
 
 
