@@ -28,7 +28,8 @@ _METHOD = type(np.random.rand)
 _TORCH_STATE = (torch.get_rng_state, torch.set_rng_state, torch.manual_seed, torch.random.fork_rng)
 # Functions that use the global generator as it is take turns, so that none spoils another's pair.
 _turn = threading.RLock()
-_owners: dict[CodeType, set[Any]] = {}
+# By id, since a code object is slow to hash. Each is kept, so that no other takes its id.
+_owners: dict[int, tuple[CodeType, set[Any]]] = {}
 
 
 class StageDraws:
@@ -193,8 +194,8 @@ def _callers() -> Iterator[FrameType]:
 
 def _generators_named_by(frame: FrameType) -> set[Any]:
     """The global generators that the frame's code names, as `np.random.rand` names NumPy's."""
-    if (found := _owners.get(frame.f_code)) is None:
-        found = set()
+    if id(frame.f_code) not in _owners:
+        found: set[Any] = set()
         known, value = frame.f_globals | dict(frame.f_locals), None
         for step in dis.get_instructions(frame.f_code):
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -206,5 +207,5 @@ def _generators_named_by(frame: FrameType) -> set[Any]:
                 found.add(_NUMPY)
             elif any(value is each for each in _TORCH_STATE):
                 found.add(torch.default_generator)
-        _owners[frame.f_code] = found
-    return found
+        _owners[id(frame.f_code)] = frame.f_code, found
+    return _owners[id(frame.f_code)][1]
