@@ -8,14 +8,12 @@ import torch
 import streamshards as ss
 
 from . import peers
-from .measuring import corpus, drain, race, ratio, reference_job
+from .measuring import corpus, drain, race, ratio, reference_job, shards_to_race
 
 
 def rates_on(shards: list[str], rounds: int) -> dict[str, float]:
-    def peer(loader: Any) -> int:
-        return sum(len(batch[0]) for batch in loader(shards))
-
-    runs = {name: functools.partial(peer, each) for name, each in peers.AUGMENTING.items()}
+    others = peers.AUGMENTING
+    runs = {name: functools.partial(peers.sizes, each, shards) for name, each in others.items()}
     for name, fast in {"streamshards": False, "streamshards_fast": True}.items():
         job = reference_job(ss.shards(shards), crop="random", flip=True, fast=fast)
         runs[name] = functools.partial(drain, job)
@@ -25,7 +23,7 @@ def rates_on(shards: list[str], rounds: int) -> dict[str, float]:
 def on(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     rates_on(corpus("small")[:2], rounds=1)
-    rates = rates_on(corpus(kind), rounds=3)
+    rates = rates_on(shards_to_race(kind), rounds=3)
     best = max(peers.AUGMENTING, key=rates.__getitem__)
     return {
         "samples/s": rates,

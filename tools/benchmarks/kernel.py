@@ -21,6 +21,7 @@ _RUNNER = """
 import sys
 if sys.argv[1] == "libraries":
     sys.modules["streamshards.transforms.image._kernel"] = None
+    sys.modules["streamshards.sources.tar._plain_members"] = None
 import streamshards as ss
 from tools.benchmarks.measuring import drain, reference_job
 for line in sys.stdin:
@@ -51,12 +52,12 @@ def share_of_entropy_decoding(shard: str) -> float:
     return round(seconds[0] / seconds[1], 2)
 
 
-def measure() -> dict[str, Any]:
+def on(kind: str) -> dict[str, Any]:
     folders = {"kernel": Path.cwd(), "libraries": Path.cwd()}
     folders |= {commit: checkout_of_the_release(commit) for commit in (RELEASE, LAST_RELEASE)}
     options: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     options["env"] = os.environ | {"PYTHONPATH": str(Path.cwd())}
-    figures = {}
+    shards = corpus(kind)[: 2 if kind == "web" else None]
     with contextlib.ExitStack() as stack:
         runners = {
             name: stack.enter_context(
@@ -66,14 +67,15 @@ def measure() -> dict[str, Any]:
         }
         for runner in runners.values():
             run(runner, corpus("small")[:1])
-        for kind, shards in {"small": corpus("small"), "web": corpus("web")[:2]}.items():
-            runs = {name: functools.partial(run, each, shards) for name, each in runners.items()}
-            rates = race(runs, rounds=7)
-            figures[kind] = {
-                "samples/s": rates,
-                "kernel over the release": ratio(rates, "kernel", RELEASE),
-                "kernel over the last release": ratio(rates, "kernel", LAST_RELEASE),
-                "libraries over the release": ratio(rates, "libraries", RELEASE),
-                "share of entropy decoding": share_of_entropy_decoding(shards[0]),
-            }
-    return figures
+        runs = {name: functools.partial(run, each, shards) for name, each in runners.items()}
+        rates = race(runs, rounds=5)
+    return {
+        "samples/s": rates,
+        "kernel over the release": ratio(rates, "kernel", RELEASE),
+        "kernel over the last release": ratio(rates, "kernel", LAST_RELEASE),
+        "libraries over the release": ratio(rates, "libraries", RELEASE),
+        "share of entropy decoding": share_of_entropy_decoding(shards[0]),
+    }
+
+
+PARTS = {kind: functools.partial(on, kind) for kind in ("small", "web")}

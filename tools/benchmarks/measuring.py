@@ -16,6 +16,8 @@ FOLDER = Path(".benchmarks")
 SAMPLES_A_SHARD = 512
 RELEASE, LAST_RELEASE = "776d3d6", "cdaf78f"
 CORES = len(os.sched_getaffinity(0))
+# Returns how many items it has handled, or gives the size of each batch as it comes.
+Runner = Callable[[], int | Iterable[int]]
 
 
 def corpus(kind: str) -> list[str]:
@@ -25,6 +27,11 @@ def corpus(kind: str) -> list[str]:
         write_corpus(kind, FOLDER / f"{kind}.partial", per_shard=SAMPLES_A_SHARD)
         (FOLDER / f"{kind}.partial").rename(FOLDER / kind)
     return [str(url) for url in ss.list_shards(FOLDER / kind)]
+
+
+def shards_to_race(kind: str) -> list[str]:
+    """Half of `web` takes a peer longer than all of `small`."""
+    return corpus(kind)[: 4 if kind == "web" else None]
 
 
 def checkout_of_the_release(commit: str = RELEASE) -> Path:
@@ -64,14 +71,21 @@ def drain(pipeline: ss.Pipeline, **options: Any) -> int:
     return int(loader.stats()["delivered"])
 
 
-def race(runners: Mapping[str, Callable[[], int]], rounds: int = 3) -> dict[str, float]:
-    """Median items a second. Each runner returns how many items it handled."""
+def rate_of(runner: Runner) -> float:
+    """A peer is timed up to its last batch, since DALI goes on into the next epoch."""
+    start, items = time.perf_counter(), 0
+    sizes = runner()
+    for size in sizes if isinstance(sizes, Iterable) else [sizes]:
+        items, end = items + size, time.perf_counter()
+    return items / (end - start)
+
+
+def race(runners: Mapping[str, Runner], rounds: int = 3) -> dict[str, float]:
+    """Median items a second."""
     rates: dict[str, list[float]] = {name: [] for name in runners}
     for turn in range(rounds):
         for name in list(runners)[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
-            items = runners[name]()
-            rates[name].append(items / (time.perf_counter() - start))
+            rates[name].append(rate_of(runners[name]))
     return {name: round(statistics.median(each), 3) for name, each in rates.items()}
 
 

@@ -18,7 +18,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from .measuring import CORES, gpt2_tokenizer
+from .measuring import CORES, SAMPLES_A_SHARD, gpt2_tokenizer
 
 SIZE, BATCH, LENGTH = 224, 128, 128
 TOKENIZER = gpt2_tokenizer()
@@ -37,6 +37,15 @@ AUGMENT = transforms.Compose(
     ]
 )
 Batches = Iterator[Any]  # each item's first element is the image batch
+
+
+def sizes(loader: Callable[[list[str]], Batches], shards: list[str]) -> Iterator[int]:
+    """Those of its batches, which must hold each sample of the corpus."""
+    left = len(shards) * SAMPLES_A_SHARD
+    for batch in loader(shards):
+        left -= len(batch[0])
+        yield len(batch[0])
+    assert not left
 
 
 def tokens(records: list[bytes]) -> torch.Tensor:

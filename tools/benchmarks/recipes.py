@@ -3,7 +3,6 @@
 import functools
 import io
 import random
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -89,14 +88,10 @@ def dali_views(shards: list[str]) -> peers.Batches:
         yield [torch.from_numpy(output.as_array()) for output in pipeline.run()]
 
 
-def pictures(loader: Callable[[list[str]], peers.Batches], shards: list[str]) -> int:
-    return sum(len(batch[0]) for batch in loader(shards))
-
-
 def views(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     shards, others = corpus(kind)[:2], {"webdataset": webdataset_views, "dali": dali_views}
-    runs = {name: functools.partial(pictures, each, shards) for name, each in others.items()}
+    runs = {name: functools.partial(peers.sizes, each, shards) for name, each in others.items()}
     rates = race(runs | {"streamshards": functools.partial(drain, views_job(ss.shards(shards)))})
     best = max(others, key=rates.__getitem__)
     return {"pictures/s": rates, "over the better peer": ratio(rates, "streamshards", best)}
@@ -114,7 +109,7 @@ def rand_augment() -> dict[str, Any]:
     ours = reference_job(ss.shards(shards), crop="random", flip=True, transform=augment)
     theirs = functools.partial(peers.webdataset, decode=decode)
     runs = {
-        "webdataset": functools.partial(pictures, theirs, shards),
+        "webdataset": functools.partial(peers.sizes, theirs, shards),
         "threads": functools.partial(drain, ours),
         "processes": functools.partial(drain, ours, processes=CORES),
     }

@@ -1,7 +1,6 @@
 """The reference job beside the peers. Starting workers and one whole epoch are timed."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,32 +8,22 @@ import torch
 import streamshards as ss
 
 from . import peers
-from .measuring import SAMPLES_A_SHARD, corpus, drain, race, ratio, reference_job
+from .measuring import Runner, corpus, drain, race, ratio, reference_job, shards_to_race
 
 
-def runners(shards: list[str], *names: str) -> dict[str, Callable[[], int]]:
-    def checked(run: Callable[[], int]) -> int:
-        delivered = run()
-        assert delivered == len(shards) * SAMPLES_A_SHARD
-        return delivered
-
-    def peer(loader: Callable[[list[str]], peers.Batches]) -> int:
-        return sum(len(batch[0]) for batch in loader(shards))
-
+def runners(shards: list[str], *names: str) -> dict[str, Runner]:
     others = {**peers.STOCK, "webdataset_tuned": peers.webdataset_tuned}
-    runs = {name: functools.partial(peer, loader) for name, loader in others.items()}
-    runs["streamshards"] = functools.partial(drain, reference_job(ss.shards(shards)))
-    runs["streamshards_fast"] = functools.partial(
-        drain, reference_job(ss.shards(shards), fast=True)
-    )
-    return {name: functools.partial(checked, runs[name]) for name in names}
+    runs = {name: functools.partial(peers.sizes, each, shards) for name, each in others.items()}
+    for name, fast in {"streamshards": False, "streamshards_fast": True}.items():
+        runs[name] = functools.partial(drain, reference_job(ss.shards(shards), fast=fast))
+    return {name: runs[name] for name in names}
 
 
 def on(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     names = (*peers.STOCK, "webdataset_tuned", "streamshards", "streamshards_fast")
     race(runners(corpus("small")[:2], *names), rounds=1)
-    rates = race(runners(corpus(kind), *names))
+    rates = race(runners(shards_to_race(kind), *names))
     best = max(peers.STOCK, key=rates.__getitem__)
     return {
         "samples/s": rates,
