@@ -239,6 +239,14 @@ def make_video(path, frames, size=(64, 48)):
     return path.read_bytes()
 
 
+def make_sound(path, options=""):
+    """Two seconds of a rising tone, in stereo. No two pieces of it are alike."""
+    tone = "aevalsrc=0.4*sin(2*PI*(200+150*t)*t)|0.2*sin(2*PI*(900-99*t)*t):s=44100:d=2"
+    command = ["ffmpeg", "-v", "error", "-f", "lavfi", "-i", tone, *options.split(), path]
+    subprocess.run(command, check=True)
+    return path.read_bytes()
+
+
 def frame_numbers(video):
     return (video.float().mean((1, 2, 3)) / 4).round().int().tolist()
 

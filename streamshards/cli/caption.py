@@ -5,6 +5,7 @@ examples:
   streamshards caption data/ --prompt 'Improve this caption: {alt}' --limit 8
   streamshards caption data/ --out s3://bucket/captions --model Qwen/Qwen3-VL-8B-Instruct \\
       --server http://127.0.0.1:8000/v1 --concurrency 256 --retry-flagged 2
+  streamshards caption videos/ --frames 8 --out captions/
   torchrun --nproc-per-node 8 -m streamshards caption data/ --out captions/
 
 Kill it at any moment; the same command goes on where it stopped.
@@ -38,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     number = common.positive
     add = parser.add_argument
     add("--limit", type=number, metavar="N", help="try N samples, print them and write nothing")
+    add("--frames", type=number, metavar="N", help="caption a video from N frames, evenly spread")
+    add("--all-images", action="store_true", default=None, help="a sample's pictures go together")
     add("--retry-flagged", type=int, metavar="N", help="up to N more tries for a flagged caption")
 
     add = parser.add_argument_group("prompts", "{alt} and {json.KEY} are filled in").add_argument
@@ -56,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choose("--model", help=f"a name, a folder, or the server's model (default: {DEFAULT_MODEL})")
     choose("--captioner", metavar="MODULE:NAME", help="a function or class that makes your own")
     add = group.add_argument
-    add("--max-pixels", type=int, metavar="N", help=f"(default: {MAX_PIXELS}; 0 for any size)")
+    add("--max-pixels", type=int, metavar="N", help=f"a sample (default: {MAX_PIXELS}; 0: any)")
     add("--max-new-tokens", type=int, help="(default: 96, or 512 with a server)")
     add("--temperature", type=float, help="(default: 0, which is greedy)")
     add("--top-p", type=float, help="(default: 1)")

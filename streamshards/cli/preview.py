@@ -1,5 +1,7 @@
 """Write one self-contained HTML page of thumbnails, with alt-text and captions.
 
+It shows a conversation with its pictures, four frames of a video, and a player for a sound.
+
 examples:
   streamshards preview data/00000.tar
   streamshards preview data/ --captions captions/ --random --samples 200 --out look.html

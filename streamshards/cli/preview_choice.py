@@ -19,7 +19,8 @@ from ..jobs.inputs import pipeline_of, urls_of
 from ..sidecars.rows import FLAGS
 from ..transforms.tables.side_files import SideFiles
 from . import common, job_arguments
-from .preview_page import Column, thumbnail
+from .preview_media import shown
+from .preview_page import Column
 
 RANDOM_SHARDS = 16
 # Shards, each with the keys to show of it, or with None for its first samples.
@@ -47,8 +48,7 @@ class Choice:
             self._sorted() if options.sort else self._drawn() if options.random else self._first()
         )
         for url, keys in picks:
-            pipeline = self._open(url, keys).decode_image(transform=thumbnail)
-            pipeline = pipeline.alt_text(field=options.alt_field, missing="empty")
+            pipeline = shown(self._open(url, keys), options.alt_field)
             most = min(left, len(keys)) if keys else left
             for sample in _read(pipeline, most, self.faults):
                 left -= 1

@@ -1,6 +1,6 @@
 """The fields of a sample that stages look for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from .errors import BadData
@@ -10,6 +10,7 @@ IMAGE_FIELDS = (*_COMMON_IMAGES, "heic", "heif", "jxl")
 TEXT_FIELDS = ("json", "txt")
 PLAIN_TEXT_FIELDS = ("txt", "text", "transcript")
 JSON_FIELDS = ("json", "jsn")
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation", "texts")
 NUMBER_FIELDS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 VIDEO_FIELDS = ("mp4", "m4v", "mov", "mkv", "webm", "avi")
 AUDIO_FIELDS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac")
@@ -62,16 +63,24 @@ def only_picture(value: Any) -> Any:
     return value[0]
 
 
-def with_lists_spread(sample: Mapping[str, Any]) -> dict[str, Any]:
+def with_lists_spread(
+    sample: Mapping[str, Any], is_file: Callable[[Any], bool] = lambda each: isinstance(each, bytes)
+) -> dict[str, Any]:
     """A list of files as fields of their own: `images` for one, else `images.0` and so on."""
     fields: dict[str, Any] = {}
     for name, value in sample.items():
-        if isinstance(value, list) and value and all(isinstance(each, bytes) for each in value):
+        if isinstance(value, list) and value and all(map(is_file, value)):
             names = [f"{name}.{n}" for n in range(len(value))] if len(value) > 1 else [name]
             fields.update(zip(names, value))
         else:
             fields[name] = value
     return fields
+
+
+def has_turns(sample: Mapping[str, Any]) -> bool:
+    """Whether a row seems to hold a conversation, which needs no picture."""
+    cells = (sample.get(field) for field in CONVERSATION_FIELDS)
+    return any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
 
 
 def is_media_name(name: str) -> bool:

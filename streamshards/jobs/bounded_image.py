@@ -1,7 +1,6 @@
 """The image as a model gets it: upright, whole, and of at most so many pixels."""
 
 import io
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +16,9 @@ from ..core.members import only_picture
 from ..transforms.image import jpeg, native, pillow
 from ..transforms.image.decode import DecodeImage
 from ..transforms.image.finding import image_field
-from ..transforms.image.geometry import UPRIGHT
+from ..transforms.image.geometry import UPRIGHT, longer_side
 from ..transforms.image.jpeg_damage import complaint_about
+from ..transforms.image.several import decoded_apart
 
 MAX_PIXELS = 1 << 20
 _QUALITY = 92
@@ -30,7 +30,6 @@ class BoundedImage(DecodeImage):
     """Sets `image` to a PIL image, or to a JPEG's bytes. `max_pixels=0` keeps any size."""
 
     handles_rows = False
-    max_pixels: int = 0
     as_jpeg: bool = False
 
     def joined_to(self, before: list[Stage], recipe: Recipe) -> list[Stage]:
@@ -40,50 +39,43 @@ class BoundedImage(DecodeImage):
         self.run_each(items, context)
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        if isinstance(decoded := only_picture(value.get("image")), Image.Image | torch.Tensor):
-            image = self._shrunk(_as_picture(decoded))
+        if not isinstance(image := only_picture(value.get("image")), Image.Image | torch.Tensor):
+            image = only_picture(value.pop(image_field(value, None)))
+        return value | {"image": self.bounded(image, self.max_pixels, item, context)}
+
+    def bounded(self, data: Any, most: int, item: Item, context: StageContext) -> Any:
+        if isinstance(data, Image.Image | torch.Tensor):
+            image = self._shrunk(_as_picture(data), most)
+        elif not isinstance(data, bytes):
+            raise BadData(f"the image must be one picture, not a {type(data).__name__}")
         else:
-            data = only_picture(value.pop(image_field(value, None)))
-            if not isinstance(data, bytes):
-                raise BadData(f"the image must be one picture, not a {type(data).__name__}")
             header = jpeg.read_header(data, exif=True)
             size: Any = header or pillow.open_header(data)
             pillow.check_pixels(size.height, size.width, self.limits)
-            side = self._longer_side(size.width, size.height)
+            side = self._longer_side(size.width, size.height, most)
             is_fit = self.as_jpeg and header and header.turn == UPRIGHT and not side
             if is_fit and (native.finds_no_flaw(data, size) or not complaint_about(data, "RGB")):
-                return value | {"image": data}
-            image = self._decoded(data, side, item, context)
-        return value | {"image": encoded(image) if self.as_jpeg else image}
+                return data
+            decode = DecodeImage(side, "image", "fit" if side else "center", limits=self.limits)
+            image = _as_picture(decoded_apart(decode, data, item, context))
+        return encoded(image) if self.as_jpeg else image
 
-    def _decoded(self, data: bytes, side: int | None, item: Item, context: StageContext) -> Any:
-        alone = Item({"image": data}, item.url, item.key, item.salt, None)
-        decode = DecodeImage(side, "image", "fit" if side else "center", limits=self.limits)
-        decode.run([alone], context._replace(wants_rows=False))
-        if alone.error:
-            raise alone.error.__cause__ or BadData(getattr(alone.error, "reason", ""))
-        return _as_picture(alone.value["image"])
-
-    def _shrunk(self, image: Image.Image) -> Image.Image:
-        if (side := self._longer_side(*image.size)) is None:
+    def _shrunk(self, image: Image.Image, most: int) -> Image.Image:
+        if (side := self._longer_side(*image.size, most)) is None:
             return image
         width, height = (max(1, round(each * side / max(image.size))) for each in image.size)
         return image.resize((width, height), Image.Resampling.BICUBIC)
 
-    def _longer_side(self, width: int, height: int) -> int | None:
+    def _longer_side(self, width: int, height: int, most: int) -> int | None:
         """None if the picture is small enough."""
-        short, long = sorted((width, height))
-        most = self.max_pixels or width * height
-        side = min(long, most, math.isqrt(most * long // short))
+        side = longer_side(height, width, most or width * height)
         side = min(side, _LONGEST_JPEG_SIDE) if self.as_jpeg else side
-        while side * max(1, round(short * side / long)) > most:
-            side -= 1
-        return side if side < long else None
+        return side if side < max(width, height) else None
 
 
-def with_image(pipeline: Pipeline, max_pixels: int, as_jpeg: bool = False) -> Pipeline:
+def with_image(pipeline: Pipeline, max_pixels: int) -> Pipeline:
     limits = pipeline._recipe.limits
-    return pipeline._then(BoundedImage(limits=limits, max_pixels=max_pixels, as_jpeg=as_jpeg))
+    return pipeline._then(BoundedImage(limits=limits, max_pixels=max_pixels))
 
 
 def encoded(image: Image.Image) -> bytes:

@@ -8,6 +8,7 @@ from ..api.pipeline import Pipeline
 from ..api.starters import Spec, list_data, manifest, parquet, shards, source
 from ..core.errors import ConfigError
 from ..core.limits import DEFAULT_LIMITS
+from ..core.members import has_turns
 from ..core.urls import is_shard_name, is_table_name
 from ..io.listing import walk
 from ..sources.image_folder import ImageFolder
@@ -19,6 +20,7 @@ _OF_TABLES = {"image_column", "key_column", "retries", "timeout", "limits"}
 INPUT_OPTIONS = _OF_SHARDS | _OF_MANIFESTS
 _MANIFEST = re.compile(r"(?i)\.(?:jsonl?|ndjson|csv|tsv)(?:\.(?:gz|bz2|xz|zst))?$")
 _IMAGE_COLUMNS = ("image", "file_name", "filename", "image_path", "filepath", "path", "file")
+_MEDIA_COLUMNS = ("image", "images", "video", "audio")
 
 
 def pipeline_of(spec: Spec | Pipeline, options: dict[str, Any]) -> Pipeline:
@@ -79,8 +81,13 @@ def _manifest(
     if image_column is None:
         rows = manifest(spec, limits=options.get("limits", DEFAULT_LIMITS)).take(1)
         with rows.loader(rank=0, world_size=1, workers=0, on_error="skip") as loader:
-            columns = [name for row in loader for name in row if not name.startswith("__")]
+            first = {name: cell for row in loader for name, cell in row.items()}
+        columns = [name for name in first if not name.startswith("__")]
         found = [name for usual in _IMAGE_COLUMNS for name in columns if name.lower() == usual]
+        if not found and has_turns(first):  # its rows differ in what they have
+            return manifest(spec, key=key_column, files=_MEDIA_COLUMNS, **options)
+        if not found and (others := [name for name in _MEDIA_COLUMNS if name in columns]):
+            return manifest(spec, key=key_column, files=others, **options)
         if not found:
             raise ConfigError(
                 f"the manifest has the columns {columns}; name the one that holds the images' "

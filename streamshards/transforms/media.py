@@ -7,7 +7,7 @@ from ..core.errors import BadData
 from ..core.members import AUDIO_FIELDS, VIDEO_FIELDS, fields_of, find_field, missing
 from .audio import containers as audio
 from .image import formats
-from .video.containers import is_video
+from .video import containers as video
 
 
 def video_fields(sample: Mapping[str, Any]) -> list[str]:
@@ -15,7 +15,8 @@ def video_fields(sample: Mapping[str, Any]) -> list[str]:
     return fields_of(sample, VIDEO_FIELDS) or [
         field
         for field, data in sample.items()
-        if field == "video" or (field != "audio" and _is_only_video(data))
+        if data is not None and field != "audio"
+        if field == "video" or _is_only_video(_first(data))
     ]
 
 
@@ -23,8 +24,13 @@ def audio_fields(sample: Mapping[str, Any]) -> list[str]:
     return fields_of(sample, AUDIO_FIELDS) or [
         field
         for field, data in sample.items()
-        if (field == "audio" and data is not None) or audio.format_of(data)
+        if (field == "audio" and data is not None) or audio.format_of(_first(data))
     ]
+
+
+def extension_of(data: bytes) -> str | None:
+    """Of a sound or a video."""
+    return audio.format_of(data) or (video.format_of(data) if _is_only_video(data) else None)
 
 
 def the_field(sample: Mapping[str, Any], named: str | None, found: list[str], what: str) -> str:
@@ -38,6 +44,10 @@ def the_field(sample: Mapping[str, Any], named: str | None, found: list[str], wh
     return found[0]
 
 
+def _first(cell: Any) -> Any:
+    return cell[0] if isinstance(cell, list) and cell else cell
+
+
 def _is_only_video(data: Any) -> bool:
     """M4A and AVIF files are built as an MP4 is."""
-    return is_video(data) and not audio.format_of(data) and not formats.format_of(data)
+    return video.is_video(data) and not audio.format_of(data) and not formats.format_of(data)

@@ -32,6 +32,29 @@ def test_the_first_frames_of_a_file_at_a_size(clip, tmp_path):
     assert frame_numbers(sample["video"]) == list(range(33))
 
 
+def timed(data, *arguments, copies=1, **options):
+    samples = run(ss.samples([{"video": data}] * copies).decode_video(*arguments, **options))
+    for sample in samples:
+        assert (sample["frame_times"] * 25).round().tolist() == frame_numbers(sample["video"])
+    return [frame_numbers(sample["video"]) for sample in samples]
+
+
+def test_frames_by_their_times(clip, tmp_path):
+    assert timed(clip, 4, start="spread") == [[5, 15, 25, 35]]
+    assert timed(clip, 80, start="spread") == [[n // 2 for n in range(80)]]
+    assert timed(clip, 4, fps=2, start="first") == [[0, 12, 25, 37]]
+    assert timed(clip, 40, fps=25) == [list(range(40))]
+    assert {each[0] for each in timed(clip, 4, fps=2, copies=30)} == {0, 1, 2}
+    with pytest.raises(ss.SampleError, match="lasts 1.6 s, and more than 1.6 s are needed"):
+        timed(clip, 9, fps=5)
+    pause = "-vf select=lt(n\\,10)+gt(n\\,29) -vsync vfr -output_ts_offset 3 -qp 1"
+    ffmpeg(f"-i {save(tmp_path / 'a.mp4', clip)} {pause}", path := tmp_path / "pause.mkv")
+    assert timed(path.read_bytes(), 4, start="spread") == [[5, 9, 9, 35]]
+    for options in ({"fps": 2, "start": "spread"}, {"fps": 2, "frame_interval": 2}, {"fps": 0}):
+        with pytest.raises(ss.ConfigError):
+            timed(clip, 2, **options)
+
+
 def test_bad_clips(clip, tmp_path):
     members = [("short.mp4", clip), ("cut.mp4", clip[:900]), ("list.mp4", b"#EXTM3U\nother.ts\n")]
     loader = ss.shards(save(tmp_path / "x.tar", members)).decode_video(41).loader(on_error="skip")
@@ -89,6 +112,9 @@ def test_a_clip_is_what_ffmpeg_plays_and_a_part_of_a_file_is_bad(name, tmp_path)
         for sample in run(videos.decode_video(3, frame_interval=4)):
             first = played.index((found := frame_numbers(sample["video"]))[0])
             assert found == played[first : first + 9 : 4]
+        spread = frame_numbers(run(videos.take(1).decode_video(4, start="spread"))[0]["video"])
+        if name not in ("uneven.mkv", "equal times.mkv"):
+            assert spread == [played[len(played) * n // 8] for n in (1, 3, 5, 7)]
     except ss.SampleError as error:  # with an older torchcodec
         assert needs_jpeg_decoder.args[0] and "times are unreliable" in error.reason
     parts = [data[: len(data) * tenths // 10] for tenths in (5, 7, 9)]

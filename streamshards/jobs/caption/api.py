@@ -12,7 +12,6 @@ from ...core.errors import check_int
 from ...io.output.locations import location_of
 from ...transforms.text.alt_text import AltText
 from ..annotate import with_format, write_rows
-from ..bounded_image import with_image
 from ..engine.options import RunOptions
 from ..engine.summary import JobError, Summary
 from ..folder.description import stored_settings
@@ -21,6 +20,7 @@ from .checks import CHECKS
 from .missing_alt import JUNK_ALT, WITHOUT_ALT
 from .model_setup import release_of, set_up
 from .options import NAMES, OwnOptions, ServerOptions, caption_options
+from .pictures import ShownPictures
 
 
 @dataclass
@@ -54,6 +54,8 @@ def caption(
     ask: Mapping[str, str] | None = None,
     alt_field: str | None = None,
     max_pixels: int | None = None,
+    frames: int | None = None,
+    all_images: bool = False,
     retry_flagged: int = 0,
     limit: int | None = None,
     format: str = "json",
@@ -73,7 +75,8 @@ def caption(
 
     `spec` names shards, manifests or a folder of images, or is a pipeline. `model` is a name or a
     folder of transformers, the name of the model of a `server`, or a `Captioner`. The other
-    options are the command's flags: see docs/captioning.md.
+    options are the command's flags: see docs/captioning.md. With `frames`, a video is captioned
+    from so many of its frames. With `all_images`, a sample's pictures are captioned together.
 
     Run again after a kill, a local model gives the bytes of an unbroken run. Bad samples are
     skipped and recorded. Broken shards are left undone, and raise CaptionError once the rest is
@@ -93,7 +96,14 @@ def caption(
     if fn.prompts:
         fn.prompts.warn_of_mistakes()
     size = check_int("batch_size", asked.batch_size) if isinstance(asked, OwnOptions) else 1
-    samples = with_image(pipeline, most_pixels, as_jpeg=server is not None)
+    shown = ShownPictures(
+        limits=pipeline._recipe.limits,
+        max_pixels=most_pixels,
+        as_jpeg=server is not None,
+        frames=frames,
+        all_images=bool(all_images),
+    )
+    samples = pipeline._then(shown)
     # A pipeline's own `text` stands, however it was made.
     if alt_field is not None or not isinstance(spec, Pipeline):
         samples = samples.alt_text(field=alt_field, missing="empty")

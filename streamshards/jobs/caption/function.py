@@ -13,6 +13,7 @@ from ...io.text import parse_json
 from ..engine.calls import JobFunction
 from .junk_alt import useful_part
 from .missing_alt import MissingAlt, labels_of
+from .pictures import SUBJECT
 from .prompts import Prompts
 from .retry import Columns
 
@@ -48,6 +49,7 @@ class CaptionFunction(JobFunction, ABC):
         key, alt, prompts = str(sample["__key__"]), sample["text"], self.prompts
         record = self._record(sample) if (prompts and prompts.uses_json) or not alt.strip() else {}
         used = useful_part(alt) if prompts and prompts.drops_junk else alt
+        subject = sample.get(SUBJECT)
         return {
             "__key__": key,
             "text": alt,
@@ -55,7 +57,7 @@ class CaptionFunction(JobFunction, ABC):
             "image": sample["image"],
             "labels": labels_of(alt, used, record),
             "questions": {
-                name: prompts.question(name, used, record, key) if prompts else alt
+                name: prompts.question(name, used, record, key, subject) if prompts else alt
                 for name in self.columns.names
             },
         }

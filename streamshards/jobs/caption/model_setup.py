@@ -54,6 +54,7 @@ def set_up(
     # Only what is set, so that the settings of the first release's folders stay as they were.
     later: dict[str, Any] = {"alt_field": options.alt_field, "max_pixels": max_pixels or None}
     later |= {"field": options.captions[0]}
+    later |= {"frames": options.frames, "all_images": bool(options.all_images) or None}
     if prompts and isinstance(options, PromptOptions):
         settings |= {"plain_prompt": prompts.plain_prompt}
         if options.ask:

@@ -24,12 +24,16 @@ class CaptionOptions(Options):
     field: str | None = None
     alt_field: str | None = None
     max_pixels: int | None = None
+    frames: int | None = None
+    all_images: bool = False
     retry_flagged: int = 0
 
     def __post_init__(self) -> None:
         check_int("retry_flagged", self.retry_flagged, 0)
         if self.max_pixels is not None:
             check_int("max_pixels", self.max_pixels, 0)
+        if self.frames is not None:
+            check_int("frames", self.frames)
         if self.field is not None:
             check_names("field", [self.field])
         for name in self.captions:

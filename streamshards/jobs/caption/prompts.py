@@ -19,6 +19,11 @@ PROMPT = (
 PROMPT_TO_BEGIN, BEGIN = "Describe this image in one sentence.", "{alt}. The image shows"
 PLAIN_PROMPT = "Write a caption of this image in one or two sentences."
 ALT_TOKENS = 128
+# How the built-in texts speak of what is not one image.
+_WORDING = {
+    "video": {"this image": "this video", "The image shows": "The video shows"},
+    "images": {"this image": "these images", "The image shows": "The images show"},
+}
 _SECOND_STOP = re.compile(r"(?<=[.!?。])\.(?= |$)")  # after an alt-text that has its own
 _PLACEHOLDER = re.compile(r"\{(alt|json\.[^{}]+)\}")
 _LIKE_A_PLACEHOLDER = re.compile(
@@ -82,20 +87,30 @@ class Prompts:
                     printable(odd),
                 )
 
-    def question(self, name: str, alt: str, record: Mapping[str, Any] | None, key: str) -> Question:
+    def question(
+        self,
+        name: str,
+        alt: str,
+        record: Mapping[str, Any] | None,
+        key: str,
+        subject: str | None = None,
+    ) -> Question:
         prompt, has_alt = self.ask[name], bool(alt.strip())
         if not has_alt and ("{alt}" in prompt or prompt == PROMPT_TO_BEGIN):
             prompt = self.plain_prompt
             self._tell(
                 "plain",
                 f"{key!r} has no alt-text{' of use' * self.drops_junk}, so it and others like it "
-                f"get the built-in prompt {PLAIN_PROMPT!r}. --plain-prompt sets your own",
+                f"get the built-in prompt {_worded(prompt, subject)!r}. --plain-prompt sets "
+                "your own",
             )
         values = {
             each: "" if record is None else self._value(each, record, key)
             for each in self._names - {"alt"}
         }
         begin = self.begin if has_alt or "{alt}" not in self.begin else ""
+        if subject:
+            prompt, begin = _worded(prompt, subject), _worded(begin, subject)
         return Question(prompt, self.system, begin, values | {"alt": alt})
 
     def _value(self, placeholder: str, record: Mapping[str, Any], key: str) -> str:
@@ -116,3 +131,11 @@ class Prompts:
         if topic not in self._told:
             self._told.add(topic)
             log.warning("%s", printable(text))
+
+
+def _worded(text: str, subject: str | None) -> str:
+    """A user's own text stays as it is."""
+    if subject and text in (PROMPT, PROMPT_TO_BEGIN, BEGIN, PLAIN_PROMPT):
+        for old, new in _WORDING[subject].items():
+            text = text.replace(old, new)
+    return text

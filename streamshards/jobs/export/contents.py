@@ -14,6 +14,7 @@ from ...core.members import (
     ARRAY_FIELDS,
     IMAGE_FIELDS,
     NUMBER_FIELDS,
+    SOUND_FIELDS,
     image_fields,
     kind_of,
     only_picture,
@@ -21,10 +22,12 @@ from ...core.members import (
 )
 from ...io.text import parse_json
 from ...sidecars.rows import FLAGS
+from ...transforms.chat.conversations import conversation_in
 from ...transforms.containers import is_array
 from ...transforms.encoding import encoded
 from ...transforms.image.finding import image_field
 from ...transforms.image.formats import format_of
+from ...transforms.media import audio_fields, extension_of, video_fields
 from ...transforms.records import Values
 from ...transforms.text.alt_text import AltText, as_text
 
@@ -41,7 +44,10 @@ class Contents(NamedTuple):
     def caption(self, sample: Mapping[str, Any]) -> str:
         if self.text is None:
             chosen = next((sample[x] for x in ("text", "caption") if sample.get(x)), None)
-            return as_text(chosen or AltText(limits=self.limits).text_of(dict(sample)))
+            text = chosen or AltText(limits=self.limits).text_of(dict(sample))
+            if text is None and (conversation := conversation_in(sample, None, self.limits)):
+                return conversation.text
+            return as_text(text)
         values = Values(sample, self.limits)
         if (value := values.get(self.text)) is None:
             raise BadData(f"the sample has no text in {self.text!r}; {values.described()}")
@@ -50,7 +56,7 @@ class Contents(NamedTuple):
     def members(self, sample: Mapping[str, Any]) -> dict[str, bytes]:
         """Bytes stay as they are. Fields that have no extension go into the JSON member."""
         members, added = {}, {}
-        for field, value in with_lists_spread(sample).items():
+        for field, value in _spread(sample).items():
             if extension := _extension(field, value):
                 members[extension] = encoded(extension, value)
             elif not field.startswith("__"):
@@ -64,10 +70,13 @@ class Contents(NamedTuple):
         return members
 
     def picture(self, sample: Mapping[str, Any]) -> tuple[str, bytes]:
-        """Its extension and its bytes."""
-        if len(found := image_fields(sample)) > 1:
-            raise BadData(f"it has the pictures {found}; keep() one of them, or export to tars")
-        value = only_picture(sample[field := image_field(dict(sample), None)])
+        """Its extension and its bytes. A video or a sound takes its place."""
+        files = [*video_fields(sample), *audio_fields(sample)]
+        files = [field for field in files if isinstance(sample[field], bytes)]
+        if len(found := image_fields(sample) or files) > 1:
+            raise BadData(f"it has the files {found}; keep() one of them, or export to tars")
+        field = files[0] if files and found == files else image_field(dict(sample), None)
+        value = only_picture(sample[field])
         if not (name := _extension(field, value)):
             raise BadData(f"its {field!r} is a {type(value).__name__}, and not one picture")
         return kind_of(name), encoded(name, value)
@@ -87,7 +96,7 @@ class Contents(NamedTuple):
         record = sample.get("json")
         record = parse_json(record, self.limits) if isinstance(record, bytes) else record
         row |= {x: record[x] for x in record if x not in row} if isinstance(record, dict) else {}
-        for field, value in with_lists_spread(sample).items():
+        for field, value in _spread(sample).items():
             if isinstance(value, bytes):
                 row |= {field: as_text(value)} if kind_of(field) in ("txt", "cls") else {}
             elif field != "json" and field[:2] != "__" and not _is_bulky(value):
@@ -106,6 +115,11 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
+def _spread(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """With a field for each file or decoded picture of a list."""
+    return with_lists_spread(sample, lambda each: isinstance(each, bytes) or _is_picture(each))
+
+
 def _extension(field: str, value: Any) -> str | None:
     """The member that a field becomes, if it becomes one."""
     kind = kind_of(field.lower().removesuffix(".gz"))
@@ -114,7 +128,7 @@ def _extension(field: str, value: Any) -> str | None:
     if kind in (*IMAGE_FIELDS, *ARRAY_FIELDS, "txt", "json", NUMBER_FIELDS[0]):
         return field
     if isinstance(value, bytes):
-        if not (found := format_of(value)):
+        if kind in SOUND_FIELDS or not (found := format_of(value) or extension_of(value)):
             return field
         kind = _EXTENSIONS.get(found, found.lower())
     elif isinstance(value, Image.Image) or _is_picture(value):
@@ -123,7 +137,8 @@ def _extension(field: str, value: Any) -> str | None:
         kind = "npy"
     else:
         return None
-    return kind if field == "image" else f"{field}.{kind}"
+    is_main = field == "image" or (field in ("audio", "video") and kind in SOUND_FIELDS)
+    return kind if is_main else f"{field}.{kind}"
 
 
 def _is_picture(value: Any) -> bool:

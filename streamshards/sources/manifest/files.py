@@ -11,6 +11,7 @@ from ...contracts.item import Item
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData
 from ...core.limits import Limits
+from ...core.members import has_turns
 
 
 class _Row(UserDict[str, Any]):
@@ -84,14 +85,15 @@ class DeferFiles(Transform):
 
 @dataclass(frozen=True, repr=False)
 class LoadFiles(Transform):
-    """With `takes_none`, a row may have no path, as a conversation without pictures has."""
+    """With `takes_none`, a row may have no path, as one with a conversation always may."""
 
     name = "files"
     columns: tuple[str, ...]
     takes_none: bool = False
 
     def apply(self, value: Any, item: Item, context: StageContext) -> Any:
-        wanted = (x for x in self.columns if not self.takes_none or value.data.get(x))
+        takes_none = self.takes_none or has_turns(value.data)
+        wanted = (x for x in self.columns if not takes_none or value.data.get(x))
         loaded = {column: value.loaded(column) for column in wanted}
         return value.data | loaded
 

@@ -59,6 +59,15 @@ def file_in(cell: Any) -> Any:
     return struct.pack("<4sI", b"RIFF", len(body)) + body
 
 
+def without_last_tags(data: bytes) -> bytes:
+    """ID3v1 and APEv2. FFmpeg passes over them with a complaint, at which torchcodec stops."""
+    data = data[:-128] if data[-128:].startswith(b"TAG") else data
+    if data[-32:].startswith(b"APETAGEX"):
+        size, flags = struct.unpack("<12xI4xI8x", data[-32:])
+        return data[: -size - 32 * (flags >> 31)]
+    return data
+
+
 def _after_tags(data: bytes) -> int:
     at = 0
     while data.startswith(b"ID3", at):

@@ -18,9 +18,10 @@ from ..codec_library import audio_decoders
 from ..media import audio_fields, the_field, video_fields
 from ..video.containers import cut_short
 from ..video.decode import VIDEO_FILE, DecodeVideo
-from .containers import examine, file_in
+from .containers import examine, file_in, without_last_tags
 
 _TAIL = 0.1  # seconds
+_LEAD_IN = 1.0  # A lossy codec gives silence or noise until it has had some frames.
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,6 +76,7 @@ class DecodeAudio(Transform):
 
     def decoded(self, cell: Any, seed: int = 0) -> torch.Tensor:
         kind = examine(data := file_in(cell))
+        data = without_last_tags(data) if kind in ("flac", "mp3", "aac") else data
         try:
             return self._samples(self._decoder(data, kind), data, kind, seed)
         except (RuntimeError, ValueError) as error:
@@ -89,7 +91,8 @@ class DecodeAudio(Transform):
             # FFmpeg takes 15 ms to open a WAV. This reader neither converts nor takes every kind.
             with contextlib.suppress(RuntimeError):
                 about = (decoder := library.WavDecoder(data)).metadata
-                if (about.sample_rate, about.num_channels) == (self.rate, self.channels):
+                is_right = (about.sample_rate, about.num_channels) == (self.rate, self.channels)
+                if is_right and 0 < about.duration_seconds * self.rate < len(data):  # not piped
                     return decoder
         return library.AudioDecoder(data, sample_rate=self.rate, num_channels=self.channels)
 
@@ -109,7 +112,10 @@ class DecodeAudio(Transform):
                 raise cut_short(data, "audio")
 
         if wanted and (spare := int(stated * self.rate) - wanted) > 0:
-            clip = between(seed % (spare + 1) / self.rate, (wanted + 1) / self.rate).data
+            first = seed % (spare + 1)
+            early = 0 if kind in ("wav", "flac") else min(first, int(_LEAD_IN * self.rate))
+            clip = between((first - early) / self.rate, (early + wanted + 1) / self.rate).data
+            clip = clip[:, early:]
             if clip.shape[1] >= wanted:  # else the stated length was only a guess
                 if kind == "flac":
                     check_end(between(max(0, stated - _TAIL), 2 * _TAIL))

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from ...core.errors import BadData
 from ...core.limits import Limits
-from ...core.members import find_field
+from ...core.members import CONVERSATION_FIELDS, find_field
 from ...io.text import mend_surrogates, parse_json
 from ..records import Values
 
 PICTURE = None  # stands for one among the parts of a turn
 _PLACEHOLDER = "<image>"
-_NAMES = ("messages", "conversations", "conversation", "texts")
 _SPEAKERS = {
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"),
@@ -23,7 +22,12 @@ _SPEAKERS = {
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PICTURE_PARTS = ("image", "image_url", "input_image")
+_OTHER_PARTS = ("video", "video_url", "audio", "audio_url", "input_audio")
 _FOR_THE_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+
+
+class OtherMedia(str):
+    """Stands for a video or a sound among the parts of a turn."""
 
 
 class Turn(NamedTuple):
@@ -37,15 +41,26 @@ class Turn(NamedTuple):
     def words(self) -> str:
         return "".join(filter(None, self.parts))
 
+    @property
+    def text(self) -> str:
+        """With a placeholder for each picture."""
+        return "".join(_PLACEHOLDER if part is PICTURE else part for part in self.parts)
+
 
 class Conversation(NamedTuple):
     turns: list[Turn]
     tools: list[Any] | None = None
 
+    @property
+    def text(self) -> str:
+        return "\n".join(f"{turn.role}: {turn.text}" for turn in self.turns)
+
     def with_pictures(self, count: int) -> "Conversation":
         """With a place for each picture. If none has one, they open the first user turn."""
-        places = sum(turn.parts.count(PICTURE) for turn in self.turns)
-        if places == count:
+        parts = [part for turn in self.turns for part in turn.parts]
+        if other := next((part for part in parts if isinstance(part, OtherMedia)), None):
+            raise BadData(f"a turn can hold text and pictures, but not {other}")
+        if (places := parts.count(PICTURE)) == count:
             return self
         first = next((turn for turn in self.turns if turn.role == "user"), None)
         if places or first is None:
@@ -61,7 +76,7 @@ def conversation_in(
 ) -> Conversation | None:
     """None if the sample has none. One that cannot be understood is BadData."""
     values = Values(sample, limits)
-    for name in [field] if field else [*_NAMES, "json"]:
+    for name in [field] if field else [*CONVERSATION_FIELDS, "json"]:
         entries = values.get(name)
         entries = _entries(sample.get(f"{name}.json") if entries is None else entries, limits)
         if field and isinstance(entries, Mapping):  # the field is a whole record
@@ -147,6 +162,8 @@ def _part(part: Any) -> str | None:
         kind = part.get("type") or next((key for key in part if part[key] is not None), None)
         if kind in _PICTURE_PARTS:
             return PICTURE
+        if kind in _OTHER_PARTS:
+            return OtherMedia(f"<{kind}>")
         if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
             part = part["text"]
     if not isinstance(part, str):

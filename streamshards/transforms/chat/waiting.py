@@ -17,7 +17,7 @@ from ...contracts.recipe import Stage
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData
 from ..batching.stacking import Group
-from ..image.several import ENCODED, DecodeImages
+from ..image.several import ENCODED, DecodeImages, decoded_apart
 from .processor import is_per_token
 from .stage import PROMPT, Chat
 
@@ -65,7 +65,7 @@ class MakePixels(Transform):
         if self.chat and PROMPT in sample:
             if self.decode:
                 field, encoded = sample.pop(ENCODED)
-                sample[field] = self.decode.decoded(encoded, item, context)
+                sample[field] = decoded_apart(self.decode, encoded, item, context)
             given = self.chat.engine.tensors(sample.pop(PROMPT), self.chat.pictures_in(sample))
             if not torch.equal(given["input_ids"], sample["input_ids"]):
                 raise BadData("the processor gives other tokens for the same sample than before")

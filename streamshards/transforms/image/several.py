@@ -56,14 +56,6 @@ class DecodeImages(DecodeImage):
                 self.blame(item, error, context)
         super().run([item for item in items if item.value is not None], context)
 
-    def decoded(self, pictures: list[Any], item: Item, context: StageContext) -> list[Any]:
-        """Those of a sample that is not at hand as an item of its own."""
-        alone = Item({self.out[0]: pictures}, item.url, item.key, item.salt, None)
-        super().run([alone], context._replace(batched=False))
-        if alone.error:
-            raise alone.error.__cause__ or BadData(getattr(alone.error, "reason", ""))
-        return list(alone.value[self.out[0]])
-
 
 @dataclass(frozen=True, repr=False)
 class DecodeImagesOnDevice(DecodeImages, DecodeImageOnDevice):
@@ -77,3 +69,12 @@ def several_of(
     kind = DecodeImagesOnDevice if one.target else DecodeImages
     own = {"field": fields, "out": (out,), "max_pixels": max_pixels, "fast": fast}
     return kind(**vars(one) | own)
+
+
+def decoded_apart(stage: DecodeImage, content: Any, item: Item, context: StageContext) -> Any:
+    """What the stage makes of a picture, or a list of them, that is no item's field. It raises."""
+    alone = Item({stage.fields[0]: content}, item.url, item.key, item.salt, None)
+    DecodeImage.run(stage, [alone], context._replace(batched=False, wants_rows=False))
+    if alone.error:
+        raise alone.error.__cause__ or BadData(getattr(alone.error, "reason", ""))
+    return alone.value[stage.outs[0]]

@@ -16,6 +16,7 @@ from ...core.members import (
     Need,
     fields_of,
     find_field,
+    has_turns,
     kind_of,
     missing,
     spellings,
@@ -78,12 +79,14 @@ class AltText(Transform):
         return self._named(sample, self.field) if self.field else self._usual(sample)
 
     def _usual(self, sample: dict[str, Any]) -> str | None:
-        record = self._record(sample)
+        is_row = (record := self._record(sample)) is sample
+        if has_turns({"texts": record.get("texts")}):  # a conversation, and no alt-texts
+            record = {name: each for name, each in record.items() if name != "texts"}
         if text := _joined(record.get("texts"), pairs=True):
             return text
         if (member := _member(sample, "txt")) is not None:
             return as_text(sample[member])
-        if self.follows_join and record is sample and (own := find_field(sample, "text")):
+        if self.follows_join and is_row and (own := find_field(sample, "text")):
             return as_text(sample[own])  # a row's own text, and not the caption that was joined
         names = [name for name in _RECORD_KEYS if name in record] or [
             found for name in _RECORD_KEYS if (found := find_field(record, name))

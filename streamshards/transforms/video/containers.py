@@ -30,6 +30,12 @@ def is_video(data: Any) -> bool:
     return isinstance(data, bytes) and _reader_of(data) is not None
 
 
+def format_of(data: bytes) -> str | None:
+    """The extension of a video."""
+    kind = {_mp4: "mp4", _matroska: "mkv", _avi: "avi", None: None}[_reader_of(data)]
+    return "webm" if kind == "mkv" and b"webm" in data[:64] else kind
+
+
 def examine(data: Any, what: str = "video") -> Fraction | None:
     """Refuses what is no whole video. Gives a pixel's width over its height, if that is stated."""
     # FFmpeg would follow a playlist to other files and hosts.

@@ -131,3 +131,9 @@ def _shown_size(metadata: Any, stated: Fraction | None) -> tuple[int, int]:
     if (getattr(metadata, "rotation", None) or 0) % 180:
         return max(1, round(metadata.height * aspect)), metadata.width
     return metadata.height, max(1, round(metadata.width * aspect))
+
+
+def decode_every_frame(data: Any) -> None:
+    """Raises if the video is not sound."""
+    examine(data)
+    DecodeVideo(max(1, SeekingFrames(data).count), size=1, start="spread").decoded(data)

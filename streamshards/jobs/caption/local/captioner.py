@@ -16,7 +16,8 @@ class Captioner(Protocol):
     """A model for `ss.caption`. A plain function `(images, texts) -> captions` serves too.
 
     Two members are optional. `load()` is called once in each process that captions. `settings`,
-    a dict of JSON values, is recorded in the output folder and must match on a rerun.
+    a dict of JSON values, is recorded in the output folder and must match on a rerun. With
+    `frames` or `all_images`, it is given a list of images for each sample in place of one.
     """
 
     def prepare(self, images: list[Image.Image], texts: list[str]) -> Any:

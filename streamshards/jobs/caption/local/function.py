@@ -19,7 +19,7 @@ log = logging.getLogger("streamshards")
 
 class _Query(NamedTuple):
     key: str
-    image: Image.Image
+    image: Any  # or a list of them
     text: Any  # the alt-text, or a `Question`
 
 
@@ -64,11 +64,12 @@ class LocalCaptions(CaptionFunction):
     def _inputs(self, queries: Sequence[_Query]) -> Any:
         return self._captioner.prepare([q.image for q in queries], [q.text for q in queries])
 
-    def _plain(self) -> _Query:
+    def _plain(self, like: _Query) -> _Query:
         """If this fails too, the captioner is at fault and not the sample."""
         text, name = "a picture", self.columns.names[0]
         question = self.prompts.question(name, text, None, "") if self.prompts else text
-        return _Query("", Image.new("RGB", (256, 256)), question)
+        image = Image.new("RGB", (256, 256))
+        return _Query("", [image] if isinstance(like.image, list) else image, question)
 
     def _prepare(self, queries: list[_Query]) -> _Prepared:
         try:
@@ -76,7 +77,7 @@ class LocalCaptions(CaptionFunction):
         except MemoryError:
             raise
         except Exception:
-            self._inputs([self._plain()])
+            self._inputs([self._plain(queries[0])])
         refused: dict[str, Exception] = {}
         for query in queries:
             try:
@@ -107,7 +108,7 @@ class LocalCaptions(CaptionFunction):
         # Outside the handler, whose traceback holds the memory of the failed call.
         torch.cuda.empty_cache()
         if len(keys) == 1:
-            self._check_that_it_works(keys[0])
+            self._check_that_it_works(batch.queries[0])
             if is_first:  # in a larger batch, it would have had another try among the halves
                 return self._generate(
                     batch._replace(inputs=self._inputs(batch.queries)), seed, again
@@ -122,16 +123,16 @@ class LocalCaptions(CaptionFunction):
             results |= self._generate(_Prepared(half, self._inputs(half), {}), seed, again)
         return results
 
-    def _check_that_it_works(self, key: str) -> None:
+    def _check_that_it_works(self, query: _Query) -> None:
         try:
             with seeded(0):
-                self._captioner.generate(self._inputs([self._plain()]))
+                self._captioner.generate(self._inputs([self._plain(query)]))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise StreamShardsError(
-                f"the model runs out of memory on the single image {key!r}, and on a small plain "
-                "one too; use a smaller model or dtype, or fewer new tokens"
+                f"the model runs out of memory on the single image {query.key!r}, and on a small "
+                "plain one too; use a smaller model or dtype, or fewer new tokens"
             ) from error
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
-from ....core.errors import ConfigError, describe
+from ....core.errors import BadData, ConfigError, describe
 from ....distributed.devices import pick_device
 from ..escaping import ForTokenizer
 from ..options import LocalOptions
@@ -80,20 +80,24 @@ class HuggingFaceCaptioner:
         self.network = (network if self.options.device_map else network.to(device)).eval()
         self._local = threading.local()
 
-    def prepare(self, images: list[Image.Image], texts: list[Any]) -> list[_Call]:
+    def prepare(self, images: list[Any], texts: list[Any]) -> list[_Call]:
         # A tokenizer changes its own padding settings on each call, so threads cannot share one.
         if not hasattr(self._local, "processor"):
             self._local.processor = copy.deepcopy(self.processor)
             self._local.as_text = ForTokenizer(self._local.processor, self.options.alt_tokens)
         processor = self._local.processor
         prompts, systems, beginnings = map(list, zip(*map(self._filled, texts)))
+        groups = [each if isinstance(each, list) else [each] for each in images]
         if not processor.chat_template:
+            if any(len(group) > 1 for group in groups):
+                raise BadData(f"{self.model} has no chat template, so it takes only one picture")
+            images = [image for (image,) in groups]
             return self._untemplated(processor, images, prompts, systems, beginnings)
-        chats = list(map(_chat, prompts, systems))
+        chats = list(map(_chat, prompts, systems, map(len, groups)))
         prompts = processor.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
         bos = processor.tokenizer.bos_token
         inputs = processor(
-            images=[[image] for image in images],
+            images=groups,
             text=list(map(_continued, prompts, beginnings)),
             padding=True,
             add_special_tokens=not (bos and prompts[0].startswith(bos)),
@@ -150,8 +154,9 @@ class HuggingFaceCaptioner:
         return marked(captions, output, self.options.max_new_tokens, ends)
 
 
-def _chat(prompt: str, system: str) -> list[dict[str, Any]]:
-    user = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
+def _chat(prompt: str, system: str, pictures: int) -> list[dict[str, Any]]:
+    content = [*({"type": "image"} for _ in range(pictures)), {"type": "text", "text": prompt}]
+    user = {"role": "user", "content": content}
     first = {"role": "system", "content": [{"type": "text", "text": system}]}
     return [first, user] if system else [user]
 
