@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import functools
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -82,7 +83,8 @@ class ServedCaptions(CaptionFunction):
         """Asks about a plain picture, so that a wrong model or key shows before outputs go."""
         assert self.prompts
         question = self.prompts.question(self.columns.names[0], "a picture", None, "")
-        body = self._body(_plain_picture(), question, 0, again=False)
+        pictures = [_plain_picture()] * (self._request.options.frames or 1)
+        body = self._body(pictures, question, 0, again=False)
         self._servers.open()
         try:
             self._servers.complete(body, lambda: body)
@@ -100,34 +102,38 @@ class ServedCaptions(CaptionFunction):
     def _ask_one(self, batch: dict[str, Any], name: str, attempt: int, place: int) -> Any:
         key, question = batch["__key__"][place], batch["questions"][place][name]
         seed = stable_hash(batch["__seed__"], key, name, attempt)
+        images = image if isinstance(image := batch["image"][place], list) else [image]
 
-        def body(image: bytes, question: Question) -> bytes:
-            return self._body(image, question, seed, again=attempt > 0)
+        def body(images: list[bytes], question: Question) -> bytes:
+            return self._body(images, question, seed, again=attempt > 0)
 
         def plain() -> bytes:
             values = dict.fromkeys(question.values, "a picture")
-            return body(_plain_picture(), question._replace(values=values))
+            # A server that takes too few frames is at fault, and not each video.
+            pictures = [_plain_picture()] * min(len(images), self._request.options.frames or 1)
+            return body(pictures, question._replace(values=values))
 
-        sent, extras = body(batch["image"][place], question), self._request.extras(attempt > 0)
+        sent, extras = body(images, question), self._request.extras(attempt > 0)
         try:
             return self._caption(self._servers.complete(sent, plain, extras))
         except Refused as refusal:
             return SampleError("", key, "server", str(refusal), "")
 
-    def _body(self, image: bytes, question: Question, seed: int, again: bool) -> bytes:
-        fields = self._request.body(self._messages(question), seed, again)
+    def _body(self, images: list[bytes], question: Question, seed: int, again: bool) -> bytes:
+        fields = self._request.body(self._messages(question, len(images)), seed, again)
         # Spliced in, since the JSON encoder is slow to scan it for escapes. No text can pass for
         # the mark, whose quotes would be escaped there.
-        before, mark, after = json.dumps(fields).encode().partition(_BEFORE_THE_IMAGE)
-        return b"".join((before, mark, base64.b64encode(image), after))
+        first, *rests = json.dumps(fields).encode().split(_BEFORE_THE_IMAGE, len(images))
+        spliced = ((_BEFORE_THE_IMAGE, base64.b64encode(x), rest) for x, rest in zip(images, rests))
+        return b"".join(itertools.chain([first], *spliced))
 
-    def _messages(self, question: Question) -> list[dict[str, Any]]:
+    def _messages(self, question: Question, images: int) -> list[dict[str, Any]]:
         assert self.prompts
         as_text = functools.partial(for_any_model, most_tokens=self.prompts.alt_tokens)
         prompt, system, _ = question.filled(as_text)
         # The image comes first, so that a server's prefix cache serves the next prompt about it.
         content = [
-            {"type": "image_url", "image_url": {"url": _DATA_URL}},
+            *[{"type": "image_url", "image_url": {"url": _DATA_URL}}] * images,
             {"type": "text", "text": prompt},
         ]
         user = {"role": "user", "content": content}
