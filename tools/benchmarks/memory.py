@@ -26,9 +26,9 @@ def bytes_in_use(parent: psutil.Process) -> int:
     return total + sum(file.stat().st_size for file in files if "memfd:" in str(file.readlink()))
 
 
-def peak_megabytes(*arguments: str) -> int:
+def peak_megabytes(*arguments: str, module: str = __name__) -> int:
     peak = 0
-    with subprocess.Popen([sys.executable, "-m", __name__, *arguments]) as job:
+    with subprocess.Popen([sys.executable, "-m", module, *arguments]) as job:
         while job.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 peak = max(peak, bytes_in_use(psutil.Process(job.pid)))

@@ -24,6 +24,7 @@ _REACHES = "share of the junk that reaches a caption"
 _HARMED = "share of the good that is dropped or harmed"
 _MERGED, _TENFOLD = "percent of distinct pictures called duplicates", "time over that of a million"
 _READ, _PLAIN = "over reading alone", "time over a plain export"
+_FILLED = "share of the rows that is filled"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
     Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.5),
@@ -55,6 +56,10 @@ TARGETS = (
     Target("image_info, small, over reading", "cleaning", ("image_info, small", _READ), 0.7),
     Target("image_info, web, over reading", "cleaning", ("image_info, web", _READ), 0.7),
     Target("Time of a shuffled export", "cleaning", ("shuffled export", _PLAIN), most=2.5),
+    Target("Conversations, over datasets", "conversations", ("speed", "over datasets"), 1.3),
+    Target("Share of their rows that is filled", "conversations", ("speed", _FILLED), 0.98),
+    Target("Their peak MB", "conversations", ("peak MB",), most=3800),
+    Target("FLAC, over webdataset with soundfile", "sound", ("flac", "over webdataset"), 1),
     Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),
 )
 
