@@ -142,7 +142,7 @@ def group(count: int) -> None:
 
 
 def _folder_of(database: Any) -> Path:
-    return Path(database.sql("SELECT current_setting('temp_directory')").fetchone()[0])
+    return Path(database.execute("SELECT current_setting('temp_directory')").fetchone()[0])
 
 
 def grouping() -> dict[str, Any]:
