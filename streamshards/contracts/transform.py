@@ -1,5 +1,6 @@
 """The contract of a transform: frozen settings, and a function of one item."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from ..core.errors import (
 )
 from ..core.global_generators import seed_globals
 from ..core.seeds import stable_hash
-from ..core.stage_draws import StageDraws
+from ..core.stage_draws import Calls, StageDraws
 from ..core.urls import stem
 from .item import Chunk, Item
 from .recipe import Recipe, Stage
@@ -77,15 +78,20 @@ class Transform(Stage):
         self.run_each(items, context)
 
     def run_each(self, items: Chunk, context: StageContext) -> None:
-        is_users = self.runs_user_code
-        for item in items:
-            try:
-                if is_users:
-                    item.value = context.call([item], self.apply, item.value, item, context)
-                else:
-                    item.value = self.apply(item.value, item, context)
-            except Exception as error:
-                self.blame(item, error, context)
+        is_users, apply = self.runs_user_code, self.apply
+        calls = Calls(context.draws) if context.draws and not context.seed_globals else None
+        with calls if is_users and calls else contextlib.nullcontext():
+            for item in items:
+                try:
+                    if not is_users:
+                        item.value = apply(item.value, item, context)
+                    elif calls:
+                        seed = functools.partial(context.seed, item)
+                        item.value = calls.call(seed, apply, item.value, item, context)
+                    else:
+                        item.value = context.call([item], apply, item.value, item, context)
+                except Exception as error:
+                    self.blame(item, error, context)
 
     def blame(self, item: Item, error: Exception, context: StageContext) -> None:
         reason = f"line {item.line}: {describe(error)}" if item.line else describe(error)

@@ -69,7 +69,7 @@ class Background(Generic[T]):
         on_full: Callable[[float], None] = lambda seconds: None,
     ) -> None:
         self._values: deque[T] = deque()
-        self._capacity = capacity
+        self.capacity = capacity
         self._on_full = on_full
         self._changed = threading.Condition()
         self._ending: BaseException | None = None
@@ -132,8 +132,8 @@ class Background(Generic[T]):
             self._scope.check()
             self._values.append(value)
             self._changed.notify_all()
-            if len(self._values) >= self._capacity:
+            if len(self._values) >= self.capacity:
                 start = time.perf_counter()
-                self._changed.wait_for(lambda: len(self._values) < self._capacity)
+                self._changed.wait_for(lambda: len(self._values) < self.capacity)
                 self._on_full(time.perf_counter() - start)
             self._scope.check()

@@ -43,13 +43,12 @@ class StageDraws:
 
     def call(self, seed: Callable[[], int] | None, function: Callable[..., Any], *args: Any) -> Any:
         """Without a `seed`, draws cannot replay."""
-        if self.sets_the_state:
-            with _turn:
-                return function(*args)
+        with Calls(self) as calls:
+            return calls.call(seed, function, *args)
+
+    def watches_next(self) -> bool:
         self._calls += 1
-        is_watched = self._calls <= self._watched_until or not self._calls % _THEN_ONE_IN
-        with _Call(self, seed) as call:
-            return call.watching(function, *args) if is_watched else call.run(function, *args)
+        return self._calls <= self._watched_until or not self._calls % _THEN_ONE_IN
 
     def note_a_draw(self) -> None:
         if not self._has_drawn:
@@ -70,17 +69,29 @@ class StageDraws:
             )
 
 
-class _Call(TorchFunctionMode):
-    def __init__(self, stage: StageDraws, seed: Callable[[], int] | None) -> None:
-        self._stage, self._seed = stage, seed
+class Calls(TorchFunctionMode):
+    """Some calls of a stage in one thread, since entering a mode costs more than a filter does."""
+
+    def __init__(self, stage: StageDraws) -> None:
+        self._stage = stage
+        self._seed: Callable[[], int] | None = None
         self._generator: torch.Generator | None = None
         self._has_turn = self._names_numpy = False
+
+    def call(self, seed: Callable[[], int] | None, function: Callable[..., Any], *args: Any) -> Any:
+        self._seed, self._generator, self._names_numpy = seed, None, False
+        if self._stage.sets_the_state:
+            self._take_turn()
+        elif self._stage.watches_next():
+            return self.watching(function, *args)
+        return self.run(function, *args)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return function(*args)
         finally:
             if self._has_turn:
+                self._has_turn = False
                 _turn.release()
 
     def watching(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -186,7 +197,7 @@ def _numpy_place() -> Any:
 
 def _callers() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not _Call.run.__code__:
+    while frame and frame.f_code is not Calls.run.__code__:
         if frame.f_globals is not globals():
             yield frame
         frame = frame.f_back

@@ -162,7 +162,7 @@ def grouping() -> dict[str, Any]:
 def filtering(kind: str) -> dict[str, Any]:
     data = ss.shards(corpus(kind) * 4)
     large = data.image_info().filter(lambda s: min(s["width"], s["height"]) >= 200)
-    rates = race({"reading": lambda: drain(data), "image_info": lambda: drain(large)}, 7)
+    rates = race({"reading": lambda: drain(data), "image_info": lambda: drain(large)}, 9)
     return {"over reading alone": ratio(rates, "image_info", "reading"), **rates}
 
 

@@ -35,6 +35,8 @@ from .threads import PoolTask, ThreadPool, keep_torch_to_this_thread
 
 # Long enough to hide the cost of a hand-over, short enough to share out the end of an epoch.
 _TASK_SECONDS = 0.1
+# Seconds an item. Quicker work is all Python, and more threads would only fight for the GIL.
+_WORTH_A_THREAD = 20e-6
 _OpenInput: TypeAlias = Callable[[StreamContext], contextlib.closing[Chunks]]
 
 
@@ -46,6 +48,7 @@ class WorkerPool:
         self.threads = ThreadPool(SLOTS_A_CHILD * processes or workers)
         self.all_fused: list[FusedStages] = []
         self.devices: dict[str, torch.device] = {}
+        self.least_to_share = 0 if processes else _WORTH_A_THREAD
         self._processes = processes
         self._children: Children | None = None
         stats.workers = self.workers
@@ -128,7 +131,8 @@ class FusedNode(Wrapper):
             keep_torch_to_this_thread()
             with open_input(replace(context, scope=scope)) as chunks:
                 for part in self._tasks(chunks):
-                    put(task := PoolTask(functools.partial(work, part), scope))
+                    task = PoolTask(functools.partial(work, part), scope)
+                    task.run() if self._is_quick else put(task)
                     yield task
 
         def work(part: Chunk) -> tuple[Chunk, Timings]:
@@ -150,9 +154,15 @@ class FusedNode(Wrapper):
                     fused.stages[0].stats.starved += time.perf_counter() - start
                     chunk, timings = task.result(context.scope)
                     self._record(timings)
+                    tasks.capacity = 1 if self._is_quick else ahead
                     del task
                     yield chunk
                     start = time.perf_counter()
+
+    @property
+    def _is_quick(self) -> bool:
+        """Then the reading thread does the work, while the samples are in its core's cache."""
+        return 0 < self._seconds_each < self._pool.least_to_share
 
     @property
     def _is_bulky(self) -> bool:
