@@ -21,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # A profile hook slows Python down, so it sees a stage's first calls, and a few of the later ones.
-_FIRST_WATCHED, _THEN_ONE_IN = 16, 64
+_FIRST_WATCHED, _THEN_ONE_IN = 16, 256
 _PYTHON, _NUMPY = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 _PLAIN = frozenset((int, float, tuple))
 _METHOD = type(np.random.rand)

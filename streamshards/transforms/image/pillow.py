@@ -93,8 +93,10 @@ def rgbx_bands(
 
 
 def picture_of(planes: Pixels) -> Image.Image:
-    size, planes = planes.shape[:0:-1], np.ascontiguousarray(planes)
-    return Image.merge("RGB", [Image.frombuffer("L", size, x, "raw", "L", 0, 1) for x in planes])
+    """Unlike `Image.merge`, this way does both its copies without the GIL."""
+    image = Image.new("RGB", planes.shape[:0:-1], None)
+    image.frombytes(np.ascontiguousarray(planes.transpose(1, 0, 2)).data, "raw", "RGB;L")
+    return image
 
 
 def planes_of(image: Image.Image) -> Pixels:
