@@ -92,7 +92,9 @@ def views(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     shards, others = corpus(kind)[:2], {"webdataset": webdataset_views, "dali": dali_views}
     runs = {name: functools.partial(peers.sizes, each, shards) for name, each in others.items()}
-    rates = race(runs | {"streamshards": functools.partial(drain, views_job(ss.shards(shards)))})
+    runs["streamshards"] = functools.partial(drain, views_job(ss.shards(shards)))
+    next(dali_views(shards))  # its first start takes a second longer
+    rates = race(runs, rounds=2)
     best = max(others, key=rates.__getitem__)
     return {"pictures/s": rates, "over the better peer": ratio(rates, "streamshards", best)}
 
@@ -122,9 +124,10 @@ def rand_augment() -> dict[str, Any]:
 
 
 def lanes() -> dict[str, Any]:
-    job = reference_job(ss.shards(corpus("small") * 2).shuffle(1000))
+    """Over twice as many samples as the lanes' buffers hold."""
+    job = reference_job(ss.shards(corpus("small") * 4).shuffle(1000))
     ways = {"no lanes": {}, "8 lanes": {"lanes": 8}}
-    rates = race({name: functools.partial(drain, job, **way) for name, way in ways.items()}, 7)
+    rates = race({name: functools.partial(drain, job, **way) for name, way in ways.items()})
     return {"samples/s": rates, "over no lanes": ratio(rates, "8 lanes", "no lanes")}
 
 
