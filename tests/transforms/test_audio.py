@@ -19,6 +19,8 @@ WAYS = {
     "telephone.wav": "-ar 16000 -ac 1 -c:a pcm_mulaw",
     "large.wav": "-ar 16000 -ac 1 -rf64 always",
     "plain.flac": "",
+    "ready.flac": "-ar 16000 -ac 1 -sample_fmt s16",
+    "24 bits.flac": "-ar 48000",
     "plain.mp3": "",
     "varying.mp3": "-q:a 5 -ac 1",
     "vorbis.ogg": "",
@@ -30,7 +32,7 @@ WAYS = {
 }
 STATE_NO_LENGTH = {
     "piped.wav": "-ar 16000 -ac 1 -seekable 0",
-    "piped.flac": "-seekable 0",
+    "piped.flac": "-ar 48000 -seekable 0",
     "bare.mp3": "-q:a 5 -write_xing 0",
 }
 
@@ -70,7 +72,7 @@ def test_it_agrees_with_ffmpeg_and_a_cut_file_is_bad(name, tmp_path):
 
 
 def test_a_flac_that_is_cut_between_two_frames_and_one_with_tags(tmp_path):
-    data = make_sound(tmp_path / "a.flac")
+    data = make_sound(tmp_path / "a.flac", "-ar 16000 -ac 1")
     tagged = b"ID3\3\0\0\0\0\0\x14" + bytes(20) + data + b"TAG".ljust(128)
     assert heard(tagged).equal(heard(data))
     footer = b"APETAGEX\xd0\7\0\0\x84\3\0\0".ljust(32, b"\0")
@@ -81,13 +83,13 @@ def test_a_flac_that_is_cut_between_two_frames_and_one_with_tags(tmp_path):
             heard(data[: data.rindex(b"\xff\xf8")], seconds=seconds, start="first")
 
 
-@pytest.mark.parametrize("options", ["", "-seekable 0"])
+@pytest.mark.parametrize("options", ["-ar 8000 -ac 1", "-seekable 0"])
 def test_the_limit_is_on_what_is_decoded(options, tmp_path):
     shard = save(tmp_path / "0.tar", [("a.flac", make_sound(tmp_path / "a.flac", options))])
     source = ss.shards(shard, limits=ss.Limits(audio_seconds=1))
     with pytest.raises(ss.SampleError, match="lasts 2 seconds.*audio_seconds"):
         run(source.decode_audio(8000))
-    if not options:
+    if "seekable" not in options:
         assert run(source.decode_audio(8000, seconds=1))[0]["audio"].shape == (1, 8000)
 
 

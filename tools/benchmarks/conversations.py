@@ -1,5 +1,6 @@
 """Packed conversations for SmolVLM: speed beside `datasets`, how full rows are, and memory."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 import streamshards as ss
+from streamshards.contracts.recipe import Recipe
 
 from . import corpus
 from .measuring import CORES, FOLDER, race, ratio
@@ -66,11 +68,10 @@ def model_without_weights() -> Any:
         return AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(MODEL))
 
 
-def ours(rows: ss.Pipeline, model: Any, shares: list[float]) -> int:
+def ours(rows: ss.Pipeline, model: Any) -> int:
     with rows.loader() as loader:
         for batch in loader:
             ss.model_inputs(model, batch)
-            shares += batch["segment_ids"].bool().float().mean(1).tolist()
     return int(loader.stats()["delivered"])
 
 
@@ -104,22 +105,31 @@ def peer(size: int) -> Any:
 
 
 def speed() -> dict[str, float]:
-    shares: list[float] = []
     runners = {
-        "streamshards": functools.partial(ours, pipeline(TIMED), model_without_weights(), shares),
+        "streamshards": functools.partial(ours, pipeline(TIMED), model_without_weights()),
         "datasets": peer(SAMPLES_IN_A_BATCH),
+        "datasets, one sample a batch": peer(1),  # which pads nothing
     }
     rates = race(runners, rounds=1)
     return {
         **rates,
         "over datasets": ratio(rates, "streamshards", "datasets"),
-        "share of the rows that is filled": round(sum(shares) / len(shares), 4),
+        "over one sample a batch": ratio(rates, "streamshards", "datasets, one sample a batch"),
     }
+
+
+def packing() -> dict[str, float]:
+    """A whole epoch of the many, with its last rows. No pixel is made, since that takes minutes."""
+    origin, (*stages, chat, _, _) = pipeline(MANY)._recipe
+    chats = ss.Pipeline(Recipe(origin, (*stages, dataclasses.replace(chat, defers_pixels=True))))
+    tokens = ({"input_ids": sample["input_ids"]} for sample in chats._one_pass())
+    shares = [row["segment_ids"].bool().float().mean() for row in ss.samples(tokens).pack(LENGTH)]
+    return {"share of the rows that is filled": round(float(sum(shares)) / len(shares), 4)}
 
 
 def measure() -> dict[str, Any]:
     tables(MANY)
-    return {"speed": speed(), "peak MB": peak_megabytes(module=__name__)}
+    return {"speed": speed(), "packing": packing(), "peak MB": peak_megabytes(module=__name__)}
 
 
 if __name__ == "__main__":  # beside a slow training step, which lets every queue fill

@@ -57,7 +57,7 @@ TARGETS = (
     Target("image_info, web, over reading", "cleaning", ("image_info, web", _READ), 0.7),
     Target("Time of a shuffled export", "cleaning", ("shuffled export", _PLAIN), most=2.5),
     Target("Conversations, over datasets", "conversations", ("speed", "over datasets"), 1.3),
-    Target("Share of their rows that is filled", "conversations", ("speed", _FILLED), 0.98),
+    Target("Share of their rows that is filled", "conversations", ("packing", _FILLED), 0.98),
     Target("Their peak MB", "conversations", ("peak MB",), most=3800),
     Target("FLAC, over webdataset with soundfile", "sound", ("flac", "over webdataset"), 1),
     Target("Share lost by a busy loop", "processes", ("busy loop", "default", "lost"), most=0.1),

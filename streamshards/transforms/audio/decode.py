@@ -19,6 +19,7 @@ from ..media import audio_fields, the_field, video_fields
 from ..video.containers import cut_short
 from ..video.decode import VIDEO_FILE, DecodeVideo
 from .containers import examine, file_in, without_last_tags
+from .libflac import unconverted_flac
 
 _TAIL = 0.1  # seconds
 _LEAD_IN = 1.0  # A lossy codec gives silence or noise until it has had some frames.
@@ -77,6 +78,10 @@ class DecodeAudio(Transform):
     def decoded(self, cell: Any, seed: int = 0) -> torch.Tensor:
         kind = examine(data := file_in(cell))
         data = without_last_tags(data) if kind in ("flac", "mp3", "aac") else data
+        if kind == "flac" and self.seconds is None:
+            samples = unconverted_flac(data, self.rate, self.channels, self.limits.audio_seconds)
+            if samples is not None:
+                return samples
         try:
             return self._samples(self._decoder(data, kind), data, kind, seed)
         except (RuntimeError, ValueError) as error:

@@ -58,7 +58,9 @@ def padded(column: list[Any], padding: Padding) -> tuple[torch.Tensor, torch.Ten
         raise BadData(f"{field!r} has different dtypes: {sorted(map(str, dtypes))}")
     dtype, value = dtypes.pop(), padding.value or 0
     check_fits(field, dtype, value)
-    batch = pad_sequence([sequence.to(dtype) for sequence in sequences], True, value, side)
+    # With plain strides. Those of a mono sound, once its axes are moved, make it 4 times slower.
+    sequences = [sequence.to(dtype).flatten().view(sequence.shape) for sequence in sequences]
+    batch = pad_sequence(sequences, True, value, side)
     ones = [torch.ones(len(sequence), dtype=torch.bool) for sequence in sequences]
     return batch.movedim(1, axis + (axis >= 0)).contiguous(), pad_sequence(ones, True, 0, side)
 
