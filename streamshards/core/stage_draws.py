@@ -21,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 # A profile hook slows Python down, so it sees a stage's first calls, and a few of the later ones.
-_FIRST_WATCHED, _THEN_ONE_IN = 16, 256
+_FIRST_WATCHED, _THEN_ONE_IN, _AT_LAST_ONE_IN = 16, 64, 256
 _PYTHON, _NUMPY = random.random.__self__, np.random.rand.__self__  # type: ignore[attr-defined]
 _PLAIN = frozenset((int, float, tuple))
 _METHOD = type(np.random.rand)
@@ -48,7 +48,8 @@ class StageDraws:
 
     def watches_next(self) -> bool:
         self._calls += 1
-        return self._calls <= self._watched_until or not self._calls % _THEN_ONE_IN
+        gap = _THEN_ONE_IN if self._calls < _AT_LAST_ONE_IN else _AT_LAST_ONE_IN
+        return self._calls <= self._watched_until or not self._calls % gap
 
     def note_a_draw(self) -> None:
         if not self._has_drawn:
