@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -194,3 +195,15 @@ def test_a_map_style_dataset(other_data):
         assert torch.equal(data["pressure"].cpu(), wanted["pressure"])
         assert metadata == [{"run": name} for name in names["run"]]
     check_resume_at_every_step(other_data["simulation"])
+
+
+def test_cleaning(capsys):
+    pictures = {"small": photo().reduce(4), "copy": photo("coffee").reduce(2), "test": photo()}
+    ss.write(({"__key__": key, "jpg": each} for key, each in pictures.items()), "data/more")
+    save(Path("imagenet-val/0.jpg"), encode(photo().reduce(2)))
+    lines = "".join(blocks("docs/cleaning.md", "sh")).splitlines()
+    assert [main(shlex.split(line)[1:]) for line in lines] == [0, 0]
+    run_page("docs/cleaning.md")
+    assert "{'too small': 1, 'duplicate': 1, 'in the test set': 1}" in capsys.readouterr().out
+    found = {x["__key__"]: x["width"] for x in ss.shards("clean").image_info()}
+    assert found == {"coffee": 512, "rocket": 512}

@@ -33,13 +33,13 @@ class EndlessGuard(Wrapper):
                             distinct.add(hash((item.url, item.key)))
                 yield chunk
                 if dropped >= max(_LEAST_DROPPED, _TIMES_EACH * len(distinct)):
-                    self._refuse_if_endless(context)
+                    self._refuse_if_endless(context, chunk[-1].error if chunk else None)
                     dropped, distinct = 0, set()
 
-    def _refuse_if_endless(self, context: StreamContext) -> None:
+    def _refuse_if_endless(self, context: StreamContext, last_error: Exception | None) -> None:
         with contextlib.suppress(TypeError):  # of a length that is not known
             if not context.trial_rounds and self.length(context) == math.inf:
-                raise ConfigError(
+                raise last_error or ConfigError(
                     f"the stream repeats for ever, and rank {context.rank} has dropped all of it "
                     f"{_TIMES_EACH} times over. Check the stages after the repeat, such as a "
                     "filter, or a batch with by= and drop_last=True whose buckets never fill"

@@ -82,7 +82,8 @@ def draw_tables(rng, folder, parts):
         texts = [text for text in texts if is_kept(f"side {text}")]
     if len(texts) > 3 and rng.random() < 0.5:
         some, exclude = rng.sample(texts, len(texts) // 2), rng.random() < 0.5
-        pipeline = pipeline.subset(some, exclude=exclude)
+        pairs = [(str(n), text) for n, part in enumerate(parts) for text in part if text in some]
+        pipeline = pipeline.subset(rng.choice([some, pairs]), exclude=exclude)
         texts = [text for text in texts if (text in some) != exclude]
     return Chain(pipeline, texts)
 
@@ -125,6 +126,10 @@ def add_stage(rng, chain, kinds):
         pipeline = pipeline.map(lambda sample: sample | {"drawn": float(torch.rand(()))})
     elif kind == "views":
         pipeline = pipeline.map(lambda sample: sample | {"jpg": PICTURE}).decode_views(VIEWS)
+    elif kind == "resize":
+        pipeline = pipeline.map(lambda sample: sample | {"jpg": PICTURE}).image_info()
+        pipeline = pipeline.decode_image(2, crop="random").encode_image().rename(resized="jpg")
+        pipeline = pipeline.map(lambda sample: sample | {"resized": len(sample["resized"])})
     elif kind == "chunks":
         pipeline = pipeline.map(
             lambda samples, rngs: list(map(draw, samples, rngs)), rng=True, chunk=rng.randint(1, 9)
@@ -153,6 +158,7 @@ def add_stage(rng, chain, kinds):
 STAGES = [
     *["filter", "draw", "chunks", "flat_map", "delay", "reshuffle", "regroup"] * 2,
     *["repeat", "repeat", "take", "number", "number", "echo", "sparse", "torch", "views"],
+    "resize",
 ]
 
 
@@ -276,6 +282,7 @@ class Trial:
         for rank in range(world_size):
             with self.loader(rank, world_size) as loader:
                 runs.append([list(map(plain, loader)) for _ in range(2)])
+                assert loader.stats()["removed"].total() == loader.stats()["filtered"]
         for epoch in range(2):
             self.check_epoch(texts_of(step for run in runs for step in run[epoch]))
         return runs
