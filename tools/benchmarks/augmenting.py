@@ -23,7 +23,7 @@ def rates_on(shards: list[str], rounds: int) -> dict[str, float]:
 def on(kind: str) -> dict[str, Any]:
     torch.set_num_threads(1)
     rates_on(corpus("small")[:2], rounds=1)
-    rates = rates_on(shards_to_race(kind), rounds=3)
+    rates = rates_on(shards_to_race(kind), rounds=2)
     best = max(peers.AUGMENTING, key=rates.__getitem__)
     return {
         "samples/s": rates,
