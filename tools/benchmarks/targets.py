@@ -27,6 +27,7 @@ _READ, _PLAIN = "over reading alone", "time over a plain export"
 _FILLED = "share of the rows that is filled"
 TARGETS = (
     Target("Reference, small, over the best stock peer", "throughput", ("small", _BEST), 4.0),
+    Target("The same, against 15% more than 0.2.0 had", "throughput", ("small", _BEST), 3.68),
     Target("Reference, web, over the best stock peer", "throughput", ("web", _BEST), 2.5),
     Target("The same with fast=True", "throughput", ("web", _FAST), 3.0),
     Target("Reference, small, over the last release", "kernel", ("small", _LAST), 1.15),
