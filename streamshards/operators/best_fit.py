@@ -82,11 +82,15 @@ def pack_of(
 
 
 class BestFit(Operator):
-    """A row begins with the oldest sample, and then always takes the longest that still fits."""
+    """A row begins with the oldest sample, and then always takes the longest that still fits.
 
-    def __init__(self, length: int, field: str, hold: int, counts_bytes: bool = False) -> None:
+    Pictures make samples long and alike in length, and that rule would leave 6% of their rows
+    empty. So with `has_pixels`, those below half a row are chosen together, to fill it best.
+    """
+
+    def __init__(self, length: int, field: str, hold: int, has_pixels: bool = False) -> None:
         self._length, self._field, self._hold, self._arrivals = length, field, hold, 0
-        self._counts_bytes, self._bytes = counts_bytes, 0
+        self._has_pixels, self._bytes = has_pixels, 0
         self._pool: dict[int, Any] = {}  # by arrival
         self._by_size: list[tuple[int, int]] = []  # the size and minus the arrival, sorted
 
@@ -113,7 +117,7 @@ class BestFit(Operator):
 
     def _add(self, arrival: int, sample: Any) -> None:
         self._pool[arrival] = sample
-        self._bytes += self._counts_bytes and bytes_in(sample)
+        self._bytes += self._has_pixels and bytes_in(sample)
         bisect.insort(self._by_size, (len(sample[self._field]), -arrival))
 
     def _row(self) -> list[Any]:
@@ -125,6 +129,25 @@ class BestFit(Operator):
             room -= size
             chosen.append(-key)
             end = bisect.bisect(self._by_size, (room, 0))
+            if self._has_pixels and end and 2 * self._by_size[end - 1][0] <= self._length:
+                places = _fullest([size for size, _ in self._by_size[:end]], room)
+                chosen += [-self._by_size.pop(place)[1] for place in reversed(places)]
+                break
         row = [self._pool.pop(arrival) for arrival in sorted(chosen)]
-        self._bytes -= self._counts_bytes and bytes_in(row)
+        self._bytes -= self._has_pixels and bytes_in(row)
         return row
+
+
+def _fullest(sizes: list[int], room: int) -> list[int]:
+    """The places of those that come nearest to `room`. The short ones are kept for later rows."""
+    reached = [1]  # by the last n sizes, with a bit for each sum
+    for size in reversed(sizes):
+        reached.append((reached[-1] | reached[-1] << size) & ((2 << room) - 1))
+        if reached[-1] >> room:
+            break
+    total, places = reached.pop().bit_length() - 1, []
+    for place in range(len(sizes) - len(reached), len(sizes)):
+        if not reached.pop() >> total & 1:
+            total -= sizes[place]
+            places.append(place)
+    return places
