@@ -21,7 +21,7 @@ _WRAPPERS = {
 _RECURRENT_LAYERS = ("linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding", "recurrent")
 # They take `position_ids`, and make their attention mask without them.
 _BLIND_TO_POSITIONS = ("openai-gpt",)
-_PASSED_ON = (*BOUNDS, "shift_labels", "use_cache")  # to what the model calls
+_PASSED_ON = (*BOUNDS, "shift_labels", "num_items_in_batch")  # to what the model calls
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Known:
 
     def wants(self, name: str, value: Any) -> bool:
         is_named = name in self.parameters and not isinstance(value, list)
-        return is_named or name in _PASSED_ON or not self.is_stock
+        return is_named or name in _PASSED_ON or isinstance(value, bool) or not self.is_stock
 
     def refuse_if_it_leaks(self, has_own_mask: bool) -> None:
         config = self.model.config.get_text_config()

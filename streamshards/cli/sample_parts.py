@@ -10,7 +10,7 @@ from ..core.errors import BadData
 from ..core.limits import DEFAULT_LIMITS
 from ..core.members import IMAGE_FIELDS, SOUND_FIELDS, Need
 from ..transforms.chat.conversations import Conversation, conversation_in
-from ..transforms.image.finding import picture_fields
+from ..transforms.image.finding import listed, picture_fields
 from ..transforms.media import audio_fields, video_fields
 from ..transforms.text.alt_text import AltText
 
@@ -41,8 +41,7 @@ def parts_of(sample: Mapping[str, Any], reads_text: bool = True) -> Parts:
 
 def _files(cell: Any) -> list[Any]:
     """A column `video` may also hold only a name."""
-    cells = cell if isinstance(cell, list) else [cell]
-    return [each for each in cells if isinstance(each, bytes | dict)]
+    return [each for each in listed(cell) if isinstance(each, bytes | dict)]
 
 
 @dataclass(frozen=True, repr=False)

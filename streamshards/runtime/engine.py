@@ -148,6 +148,8 @@ class Engine:
 
     def open_stream(self, starts: Sequence[LaneStart], prefetches: bool = True) -> Prefetch:
         depth = self.options.prefetch if self.pool.workers and prefetches else 0
+        if depth > 1 and self.pool.has_bulky_stage:  # whose results wait in the pool as well
+            depth -= 1
         if any(each.type in ("mps", "xpu") for each in self.pool.devices.values()):
             depth = 0  # there is no side stream for these, and MPS is not safe across threads
         gpu = next((each for each in self.pool.devices.values() if each.type == "cuda"), None)

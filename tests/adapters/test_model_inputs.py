@@ -4,11 +4,14 @@ import json
 import signal
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
-from chat_models import conversations, model, processor
+from chat_models import PICTURES, SMOL_VLM, conversations, model, processor
 from helpers import ROOT, free_port, run, succeed
+from test_docs import blocks
 
 import streamshards as ss
 from streamshards.adapters.trainer import Trainer
@@ -47,7 +50,7 @@ def test_packed_and_padded_batches_have_the_loss_of_their_samples(family):
     network = model(family)
     expected = loss_alone(network, family)
     (packed,) = run(chats(family).pack(300).batch(5), even="pad")
-    (padded,) = run(chats(family).batch(9), even="pad")
+    (padded,) = run(chats(family).batch(9), even="pad", processes=int(family == "gemma3"))
     assert packed["segment_ids"].max() > 1 and not packed["__valid__"].all()
     ss.testing.check_packing(network, packed)
     assert loss_of(network, packed) == expected and loss_of(network, padded) == expected
@@ -154,6 +157,17 @@ def test_the_trainers_loss_leaves_out_padding(packs, tmp_path):
     for pipeline, loss in [(batches, expected), (filler, 0)]:
         trainer = Trainer(network, args, loader=pipeline.loader(even="pad"))
         assert trainer.train().training_loss == loss
+
+
+def test_the_manuals_program_with_a_tiny_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (model("smolvlm"), processor("smolvlm")):
+        part.save_pretrained("model")
+    texts = [[{"user": "What is it?", "assistant": "A cup."}]] * 3
+    pq.write_table(pa.table({"images": [[], PICTURES[:1], PICTURES], "texts": texts}), "0.parquet")
+    (program,), names = blocks("docs/conversations.md", "python"), {}
+    exec(program.replace(SMOL_VLM, "model").replace("finevision/", "0.parquet"), names)
+    assert names["loss"] > 0 and names["batch"]["segment_ids"].max() == 3
 
 
 def test_a_killed_fine_tune_goes_on_with_equal_losses(tmp_path):

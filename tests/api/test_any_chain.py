@@ -16,13 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from chat_models import processor
 from extensions import ByLength, Delay, Echo, KnownLines, Number, draw
-from helpers import encode, gzipped, photo, plain, save, tar, through_json
+from helpers import encode, gzipped, needs_jpeg_decoder, photo, plain, save, tar, through_json
 
 import streamshards as ss
 
 TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 30))
 PICTURE = encode(photo("chelsea").reduce(12))
+SOUND = {"array": [n / 99 for n in range(99)], "sampling_rate": 8000}
 VIEWS = {"views": [ss.View(2, flip=0.5, jitter=0.8, blur=0.5)] * 2}
 
 
@@ -130,6 +132,9 @@ def add_stage(rng, chain, kinds):
         pipeline = pipeline.map(lambda sample: sample | {"jpg": PICTURE}).image_info()
         pipeline = pipeline.decode_image(2, crop="random").encode_image().rename(resized="jpg")
         pipeline = pipeline.map(lambda sample: sample | {"resized": len(sample["resized"])})
+    elif kind == "sound":
+        pipeline = pipeline.map(lambda sample: sample | {"audio": SOUND})
+        pipeline = pipeline.decode_audio(8000, seconds=0.001)
     elif kind == "chunks":
         pipeline = pipeline.map(
             lambda samples, rngs: list(map(draw, samples, rngs)), rng=True, chunk=rng.randint(1, 9)
@@ -158,6 +163,7 @@ def add_stage(rng, chain, kinds):
 STAGES = [
     *["filter", "draw", "chunks", "flat_map", "delay", "reshuffle", "regroup"] * 2,
     *["repeat", "repeat", "take", "number", "number", "echo", "sparse", "torch", "views"],
+    *["sound"] * (not needs_jpeg_decoder.args[0]),  # torchcodec 0.2 decodes none
     "resize",
 ]
 
@@ -190,18 +196,32 @@ def draw_chain(rng, folder, bad):
     return chain
 
 
+def with_conversation(sample):
+    pictures = [PICTURE] * (zlib.crc32(sample["text"].encode()) % 16 == 0)
+    turns = [{"user": "?", "assistant": sample["text"]}]
+    return {"text": sample["text"], "texts": turns, "images": pictures}
+
+
 def draw_grouping(rng, pipeline):
     kinds = ["none", "batch", "cost", "lists", "held", "buckets", "budgets", "pack", "packs"]
     size, kind = rng.choice([1, 2, 3, 8]), rng.choice(kinds)
     hold = rng.choice([1, 5, 100])
+    budget = "padded" if hold == 5 and kind in ("cost", "budgets") else "sum"
+    if hold == 5 and kind in ("buckets", "pack", "packs"):
+        chats = pipeline.map(with_conversation).decode_images().chat(processor("llava"), length=200)
+        if kind == "buckets":
+            return chats.batch(size, by=lambda sample: len(sample["images"]), hold=hold)
+        return chats.pack(200, hold=hold).batch(size)
     if kind in ("buckets", "budgets"):
         cost = None if kind == "buckets" else lambda sample: len(sample["text"]) / 20
-        return pipeline.batch(size, by=lambda s: len(s["text"]) // 9, hold=hold, cost=cost)
+        return pipeline.batch(
+            size, by=lambda s: len(s["text"]) // 9, hold=hold, cost=cost, budget=budget
+        )
     if kind in ("pack", "packs"):
         rows = pipeline.tokenize("bytes", length=64).pack(40, too_long="cut", hold=hold)
         return rows if kind == "pack" else rows.batch(size)
     if kind == "cost":
-        return pipeline.batch(50 + size, cost=lambda sample: len(sample["text"]))
+        return pipeline.batch(50 + size, cost=lambda sample: len(sample["text"]), budget=budget)
     if kind == "lists":
         return pipeline.apply(ByLength(size), elastic=True).collate()
     if kind == "held":

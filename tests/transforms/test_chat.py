@@ -236,7 +236,11 @@ def test_samples_that_wait_with_their_pixels_are_bounded_in_bytes(how, monkeypat
 def test_rows_with_pictures_are_filled_as_well_as_can_be():
     rows = [{"messages": messages([("a", "b" * (size - 22))])} for size in (30, 45, 40, 30, 75)]
     packed = run(ss.samples(rows).chat(processor("llava"), length=100).pack(100))
-    assert [row["segment_ids"].bincount()[1:].tolist() for row in packed] == [[30, 40, 30], [45], [75]]
+    assert [row["segment_ids"].bincount()[1:].tolist() for row in packed] == [
+        [30, 40, 30],
+        [45],
+        [75],
+    ]
 
 
 def test_packed_conversations_resume(tmp_path):

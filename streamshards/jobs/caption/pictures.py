@@ -12,7 +12,7 @@ from ...core.errors import BadData
 from ...core.members import IMAGE_FIELDS, VIDEO_FIELDS, Need, missing
 from ...transforms.codec_library import video_decoders
 from ...transforms.image import pillow
-from ...transforms.image.finding import picture_fields, pictures_of
+from ...transforms.image.finding import listed, picture_fields, pictures_of
 from ...transforms.media import the_field, video_fields
 from ...transforms.video.decode import DecodeVideo
 from ..bounded_image import BoundedImage
@@ -63,8 +63,7 @@ class ShownPictures(BoundedImage):
     def _with_advice(self, error: BadData, sample: dict[str, Any]) -> BadData:
         if video_fields(sample):
             return BadData(f"{error}; --frames N captions a video")
-        cells = [sample[field] for field in picture_fields(sample)]
-        if sum(len(cell) if isinstance(cell, list) else 1 for cell in cells) > 1:
+        if sum(len(listed(sample[field])) for field in picture_fields(sample)) > 1:
             return BadData(f"{error}; --all-images captions them together")
         return error
 

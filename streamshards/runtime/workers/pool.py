@@ -68,6 +68,10 @@ class WorkerPool:
             return self._children.run(fused, chunk)
         return fused.run(chunk)
 
+    @property
+    def has_bulky_stage(self) -> bool:
+        return any(map(_is_bulky, self.all_fused))
+
     def warn_of_stages_that_kept_nothing(self) -> None:
         for fused in self.all_fused:
             for step in fused.stages:
@@ -143,7 +147,7 @@ class FusedNode(Wrapper):
         def blocked(seconds: float) -> None:
             self._feeder.blocked += seconds
 
-        ahead = pool.workers + (0 if fused.batched or self._is_bulky else pool.threads.size + 1)
+        ahead = pool.workers + (0 if fused.batched or _is_bulky(fused) else pool.threads.size + 1)
         with pool.threads.held() as put:
             tasks = Background(
                 functools.partial(submit, put), ahead, context.scope, "feed", blocked
@@ -164,16 +168,12 @@ class FusedNode(Wrapper):
         """Then the reading thread does the work, while the samples are in its core's cache."""
         return 0 < self._seconds_each < self._pool.least_to_share
 
-    @property
-    def _is_bulky(self) -> bool:
-        return any(step.stage.is_bulky for step in self._fused.stages)
-
     def _tasks(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """Sized by the time that items have taken so far. No result depends on it."""
         fused, wanted = self._fused, self._fused.items_at_once
         if fused.decodes_on_device:  # a device wants many samples in one call
             yield from _regrouped(chunks, lambda: max(wanted, CHUNK_ITEMS))
-        elif fused.on_device or self._is_bulky:  # where memory is scarce
+        elif fused.on_device or _is_bulky(fused):  # where memory is scarce
             yield from _regrouped(chunks, lambda: wanted) if wanted > 1 else one_value_each(chunks)
         elif wanted > 1:
             yield from _regrouped(chunks, lambda: wanted * max(1, self._task_size // wanted))
@@ -192,6 +192,10 @@ class FusedNode(Wrapper):
             self._seconds_each += (each - self._seconds_each) / (4 if self._seconds_each else 1)
             fitting = int(_TASK_SECONDS / max(self._seconds_each, 1e-9))
             self._task_size = max(1, min(fitting, 2 * self._task_size, CHUNK_ITEMS))
+
+
+def _is_bulky(fused: FusedStages) -> bool:
+    return any(step.stage.is_bulky for step in fused.stages)
 
 
 def _regrouped(chunks: Iterator[Chunk], size: Callable[[], int]) -> Iterator[Chunk]:

@@ -17,6 +17,7 @@ from ...core.members import missing
 from ..chat.processor import is_token_types
 from ..chat.stage import IGNORED_LABEL
 from ..containers import as_tensor, is_array
+from .blocks import tensor_of
 from .padding import check_fits
 
 ROW_FIELDS = ("position_ids", "segment_ids")
@@ -39,10 +40,11 @@ def fill_values(fields: tuple[str, ...], fill: Any) -> dict[str, float]:
 def with_token_types(samples: Sequence[Mapping[str, Any]]) -> tuple[list[Any], list[str]]:
     """Conversations and their fields of token types, where those that lack one have zeros."""
     names = list(filter(is_token_types, dict.fromkeys(itertools.chain(*samples))))
-    return [
-        {name: torch.zeros_like(each["input_ids"]) for name in names if name not in each} | {**each}
-        for each in samples
-    ], names
+    filled = [dict(sample) for sample in samples]
+    for sample, name in itertools.product(filled, names):
+        if name not in sample:
+            sample[name] = torch.zeros_like(tensor_of(sample["input_ids"]))
+    return filled, names
 
 
 @dataclass(frozen=True, repr=False)

@@ -101,7 +101,7 @@ class Stack(Transform):
         for field in dict.fromkeys(itertools.chain(*samples, pad)):
             column = [sample.get(field) for sample in samples]
             is_tokens = field in tokens
-            if is_tokens or field in pad:
+            if is_tokens or field in pad or field in self.pictures:
                 column = list(map(tensor_of, column))
             if is_tokens and all(map(is_array, column)):
                 batch[field], _ = padded(column, tokens[field])

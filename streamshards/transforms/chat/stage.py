@@ -14,7 +14,7 @@ from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_choice, check_int
 from ...core.limits import DEFAULT_LIMITS, Limits
 from ...core.members import TEXT_FIELDS, Need, spellings
-from ..image.finding import picture_fields
+from ..image.finding import listed, picture_fields
 from ..image.several import ENCODED
 from ..records import Values
 from .conversations import conversation_in
@@ -84,7 +84,7 @@ class Chat(Transform):
 
     def pictures_in(self, sample: dict[str, Any]) -> list[Any]:
         found = next((sample[name] for name in self.pictures if sample.get(name) is not None), [])
-        pictures = found if isinstance(found, list) else [found]
+        pictures = listed(found)
         if not self.engine.picture_fields:
             if pictures:
                 raise BadData(f"it has pictures, and {self.processor} takes only text")

@@ -46,7 +46,7 @@ def _holds_images(field: str, data: Any) -> bool:
 
 def picture_fields(sample: Mapping[str, Any]) -> list[str]:
     """All that hold pictures: members in natural order, or else columns in their own."""
-    fields = [field for field in sample if isinstance(field, str) and _listed(sample[field])]
+    fields = [field for field in sample if isinstance(field, str) and listed(sample[field])]
     members = sorted(fields_of(fields, IMAGE_FIELDS), key=natural_order)
     return members or [field for field in fields if _is_picture_column(field, sample[field])]
 
@@ -61,10 +61,10 @@ def pictures_of(
             raise missing(f"field {' or '.join(map(repr, named))}", sample)
     else:
         fields = _as_the_record_says(picture_fields(sample), sample, limits)
-    return fields, [picture for field in fields for picture in _listed(sample[field])]
+    return fields, [picture for field in fields for picture in listed(sample[field])]
 
 
-def _listed(cell: Any) -> list[Any]:
+def listed(cell: Any) -> list[Any]:
     if isinstance(cell, list | tuple):
         return list(cell)
     return [] if cell is None or (isinstance(cell, str) and not cell) else [cell]
@@ -73,14 +73,14 @@ def _listed(cell: Any) -> list[Any]:
 def _is_picture_column(field: str, cell: Any) -> bool:
     """By its name too, so that a damaged picture is not taken for none."""
     if _PICTURE_COLUMN.fullmatch(field):
-        return not all(isinstance(each, str | int) for each in _listed(cell))
-    return any(isinstance(each, bytes) and format_of(each) for each in _listed(cell))
+        return not all(isinstance(each, str | int) for each in listed(cell))
+    return any(isinstance(each, bytes) and format_of(each) for each in listed(cell))
 
 
 def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Limits) -> list[str]:
     """`image` or `images` may name the members, or the files that they were made of."""
     values = Values({name: sample[name] for name in sample if name not in fields}, limits)
-    cells = (_listed(values.get(key)) for key in ("images", "image"))
+    cells = (listed(values.get(key)) for key in ("images", "image"))
     names = next(filter(None, ([x for x in cell if isinstance(x, str)] for cell in cells)), [])
     stem = _file_name(str(sample.get("__key__")))
     members = {name: field for field in fields for name in (field, f"{stem}.{field}")}
@@ -88,7 +88,7 @@ def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Li
     if all(found):
         return list(filter(None, found)) or fields
     is_exact = any(field and name.lower() in members for name, field in zip(names, found))
-    if not is_exact and len(names) <= sum(len(_listed(sample[field])) for field in fields):
+    if not is_exact and len(names) <= sum(len(listed(sample[field])) for field in fields):
         return fields
     held = f"only {fields}" if fields else "none; a manifest loads those that files= names"
     raise BadData(f"it names the picture {names[found.index(None)]!r:.200}, and holds {held}")
