@@ -13,6 +13,7 @@ from helpers import (
     check_resume_at_every_step,
     encode,
     frame_numbers,
+    make_sound,
     make_video,
     photo,
     psnr,
@@ -140,6 +141,8 @@ def other_data(tmp_path):
         save(tmp_path / f"{name}.jsonl", "\n".join(map(json.dumps, content)).encode())
     clip = make_video(tmp_path / "clip.mp4", 45)
     ss.write(({"__key__": str(n), "mp4": clip} for n in range(5)), "videos", shard_samples=3)
+    sound = make_sound(tmp_path / "sound.flac")
+    ss.write(({"__key__": str(n), "flac": sound} for n in range(12)), "sounds")
     return {**run_page("docs/other-data.md"), "rows": rows, "spoken": speech}
 
 
@@ -185,6 +188,11 @@ def test_video_clips(other_data):
         start = frame_numbers(clip)[0]
         assert start % 4 == 0 and torch.equal(clip, everything[start : start + 33])
     check_resume_at_every_step(ss.recipe("clips", size=4))
+
+
+def test_sounds(other_data):
+    shapes = [batch["audio"].shape for batch in run(other_data["spoken_batches"])]
+    assert shapes == [(10, 1, 32000), (2, 1, 32000)]
 
 
 def test_a_map_style_dataset(other_data):
