@@ -42,14 +42,23 @@ class _Run(NamedTuple):
 def check_resume(
     pipeline: Pipeline, *, world_sizes: Sequence[int] | None = None, **loader_arguments: Any
 ) -> None:
-    """Stops one epoch at every step, and resumes it on each of the world sizes.
+    """Stops one epoch at every step, and resumes it on each of some world sizes, in this process.
 
     The same world size must go on item for item. Another must deliver just the samples that are
-    left, or refuse the state. An AssertionError names the first step that differs. The time grows
-    with the square of the steps, so give it little data.
+    left, or refuse the state. It does not notice what an unbroken run loses too, as through a
+    missing `flush`. Its time grows with the square of the steps, so give it little data.
 
-    The world sizes are 1, 2 and 3 by default. With `lanes=N` among the loader's arguments they
-    are those that divide N, and on each of them every lane must go on item for item.
+    Args:
+        pipeline: Such as one with your own source or operator.
+        world_sizes: By default 1, 2 and 3, or with `lanes` those that divide them. For an elastic
+            operator whose choice of what to drop depends on the order, pass a single one.
+        **loader_arguments: Those of `pipeline.loader`.
+
+    Raises:
+        AssertionError: Names the first step that differs.
+
+    Examples:
+        >>> ss.testing.check_resume(ss.shards("data/").shuffle(4).batch(3))
     """
     lanes = loader_arguments.get("lanes")
     if world_sizes is None:

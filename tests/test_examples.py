@@ -92,8 +92,10 @@ def test_recaption(example, chat):
 
 def test_clean_crawl(example):
     said = example("clean_crawl", steps=())
-    assert "'too small': 26, 'duplicate': 25" in said and "'in the test set': 4" in said
-    before, after = (re.findall(r"\d+", said.split(x)[1].split("\n")[0]) for x in ("before", "after"))
+    assert all(x in said for x in ("small': 26", "duplicate': 25", "test set': 4", "balanced)'"))
+    before, after = (
+        re.findall(r"\d+", said.split(x)[1].split("\n")[0]) for x in ("before", "after")
+    )
     assert int(before[0]) > 100 and all(15 < int(count) < 45 for count in after)
 
 

@@ -9,15 +9,20 @@ from ..api.loader import Loader, gather_states
 class Resumable:
     """Puts all ranks' positions into `accelerator.save_state`, for a resume on any world size.
 
-        batches = Resumable(pipeline.loader(seed=0))
-        accelerator.register_for_checkpointing(batches)
-        for batch in batches: ...
-
     The loader has split the data already. This is no DataLoader, so `accelerator.prepare` leaves
     it alone; one around `pipeline.dataset()` would be split again, or read on rank 0 only.
 
     `load_state` also restores Accelerate's count of accumulated batches. With `lanes` on another
     world size, set `accelerator.step = 0` after it, so that each update has one global batch.
+
+    Args:
+        loader: Put `.to("auto")` in its pipeline.
+
+    Examples:
+        >>> from streamshards.adapters.accelerate import Resumable
+        >>> batches = Resumable(ss.shards("data/").batch(4).loader(seed=0))
+        >>> len(list(batches))  # after accelerator.register_for_checkpointing(batches)
+        2
     """
 
     def __init__(self, loader: Loader) -> None:

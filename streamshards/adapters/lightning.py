@@ -12,13 +12,24 @@ from ..core.errors import StateError
 
 
 class Feed(lightning.Callback):
-    """Both the training data and the callback that checkpoints it. Takes `loader`'s arguments.
-
-        feed = Feed(pipeline, seed=0)
-        lightning.Trainer(callbacks=[feed]).fit(model, feed)
+    """Both Lightning's training data, and the callback that checkpoints it. Pass it in both places.
 
     Lightning reads a batch ahead and stores only rank 0's state. This saves the position of the
-    last batch that was trained on, for all ranks, so the job resumes on any world size.
+    last batch that was trained on, for all ranks, so the run resumes on any world size.
+
+    It has no length, so give schedules a `max_steps`. Lightning counts an epoch that `max_steps`
+    cut short as done, so a run that goes on from there spends its next epoch on the rest. With
+    `compose`, only a checkpoint from the end of an epoch resumes.
+
+    Args:
+        pipeline: Makes the batches.
+        **loader_options: Those of `pipeline.loader`.
+
+    Examples:
+        >>> import lightning
+        >>> from streamshards.adapters.lightning import Feed
+        >>> feed = Feed(ss.shards("data/").shuffle().batch(4), seed=0)
+        >>> trainer = lightning.Trainer(callbacks=[feed])  # then trainer.fit(model, feed)
     """
 
     def __init__(self, pipeline: Pipeline, **loader_options: Any) -> None:

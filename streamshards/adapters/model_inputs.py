@@ -28,9 +28,12 @@ def model_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     Raises:
         ConfigError: The rows are packed, and this model is known to let their samples mix.
 
-    Example:
-        for batch in rows.loader():
-            loss = model(**ss.model_inputs(model, batch)).loss
+    Examples:
+        >>> tokens = ss.shards("data/").alt_text().tokenize("bytes", length=32)
+        >>> labelled = tokens.map(lambda x: x | {"labels": x["input_ids"]})
+        >>> batch = next(iter(labelled.pack(64, fields=["input_ids", "labels"]).batch(2)))
+        >>> bool(llama(**ss.model_inputs(llama, batch)).loss > 0)
+        True
     """
     given = {name: value for name, value in batch.items() if not name.startswith("__")}
     if "segment_ids" in given:  # with a cache, a model lets a row's samples see each other

@@ -23,8 +23,9 @@ def check_packing(model: Any, batch: Mapping[str, Any]) -> None:
         AssertionError: A sample's logits differ by more than their dtype explains.
         ConfigError: The batch is not packed, or `ss.model_inputs` refuses the model.
 
-    Example:
-        ss.testing.check_packing(model, next(iter(rows.loader())))
+    Examples:
+        >>> rows = ss.shards("data/").alt_text().tokenize("bytes", length=32).pack(64).batch(2)
+        >>> ss.testing.check_packing(llama, next(iter(rows)))
     """
     if not torch.is_tensor(segments := batch.get("segment_ids")) or segments.dim() != 2:
         raise ConfigError("check_packing takes a batch of packed rows, from pack() and batch()")

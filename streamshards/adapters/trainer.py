@@ -19,13 +19,30 @@ STATE_FILE = "streamshards_state.json"
 
 
 class Trainer(transformers.Trainer):
-    """Trains on `loader`, and keeps all ranks' positions in each checkpoint.
+    """The Trainer of transformers on a loader, with all ranks' positions in each checkpoint.
 
-        Trainer(model=model, args=args, loader=pipeline.loader(seed=0)).train()
+    Packed rows and conversations reach the model through `ss.model_inputs`. Padding adds nothing to
+    the loss: its token labels become -100, or its rows are dropped if the labels are of another
+    kind. If you override `compute_loss`, weigh by `inputs["__valid__"]`. For evaluation, give it an
+    ordinary `eval_dataset`, such as an unbatched `pipeline.dataset()`.
 
-    The pipeline makes the batches, and `args.max_steps` sets the length. Fields such as `__key__`
-    and `__valid__` reach `compute_loss`, which keeps them from the model. Padding adds nothing to
-    the loss. Packed rows and conversations reach the model through `ss.model_inputs`.
+    Args:
+        *args: Those of `transformers.Trainer`.
+        loader: Its pipeline sets the batch size, and it keeps its own epoch.
+        **kwargs: Those of `transformers.Trainer`.
+
+    Raises:
+        ConfigError: `args.max_steps` is not set.
+
+    Examples:
+        >>> from transformers import TrainingArguments
+        >>> from streamshards.adapters.trainer import Trainer
+        >>> tokens = ss.shards("data/").alt_text().tokenize("bytes", length=16)
+        >>> batches = tokens.map(lambda x: x | {"labels": x["input_ids"]}).batch(2)
+        >>> arguments = TrainingArguments("run/", max_steps=2, use_cpu=True, report_to="none")
+        >>> Trainer(model=llama, args=arguments, loader=batches.loader()).train().global_step
+        {'train_runtime': ...}
+        2
     """
 
     def __init__(self, *args: Any, loader: Loader, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.choices import Split
 from ..core.concurrency import CancelScope
 from ..core.errors import (
     BadData,
@@ -38,17 +39,30 @@ _SHARDS_AT_ONCE, _KEPT_OPEN = 8, 128
 def lookup(
     spec: Spec,
     *,
-    split: str = "first-dot",
+    split: Split = "first-dot",
     retries: int = Transport.retries,
     timeout: float = Transport.timeout,
     limits: Limits = DEFAULT_LIMITS,
 ) -> "Lookup":
-    """A map-style dataset over plain tars in files, over HTTP or in a store.
+    """A map-style dataset over plain tars, by number or by key. A sample takes one ranged read.
 
-        samples = ss.lookup("data/")
-        samples[0], samples["000123456"], len(samples)
+    The first use reads the shards, and keeps 48 bytes a sample in `~/.cache/streamshards`.
+    `streamshards index --offsets` does so ahead of time. A missing key is a `KeyError`.
 
-    The first use reads the headers of each shard, and keeps their offsets in the user's cache.
+    Args:
+        spec: Files, or URLs of HTTP or a store.
+        split: As for `ss.shards`.
+        retries: As for `ss.shards`.
+        timeout: As for `ss.shards`.
+        limits: As for `ss.shards`.
+
+    Raises:
+        ConfigError: A shard is a pipe or is compressed, or a key that is asked for is in several.
+
+    Examples:
+        >>> samples = ss.lookup("data/")
+        >>> len(samples), samples[5] == samples["000005"]
+        (8, True)
     """
     urls = [str(url) for url in dict.fromkeys(list_shards(spec, limits=limits))]
     for url in urls:

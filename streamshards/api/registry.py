@@ -12,11 +12,18 @@ _builders: dict[str, Callable[..., Pipeline]] = {}
 
 
 def register(name: str) -> Callable[[Builder], Builder]:
-    """Names a function that returns a pipeline. The function is not called until `recipe` is.
+    """Names a function that returns a pipeline. The function is not called until `ss.recipe` is.
 
-    @ss.register("clips")
-    def clips(frames=33):
-        return ss.shards("clips/").decode_video(frames)
+    Args:
+        name: What `ss.recipe` takes.
+
+    Raises:
+        ConfigError: Another function has that name.
+
+    Examples:
+        >>> @ss.register("thumbnails")
+        ... def thumbnails(size=32):
+        ...     return ss.shards("data/").decode_image(size)
     """
     if not isinstance(name, str) or not name:
         raise ConfigError(f'register takes a name, as in @ss.register("clips"), not {name!r}')
@@ -32,7 +39,20 @@ def register(name: str) -> Callable[[Builder], Builder]:
 
 
 def recipe(name: str, /, **overrides: Any) -> Pipeline:
-    """Builds a registered pipeline. An unknown name raises, and lists the known ones."""
+    """Builds the pipeline of a function that `ss.register` has named, as from a config file.
+
+    Args:
+        name: The function's.
+        **overrides: Its arguments.
+
+    Raises:
+        ConfigError: There is no such recipe, or it does not take these arguments.
+
+    Examples:
+        >>> counted = ss.register("numbers")(lambda count=9: ss.samples(range(count)))
+        >>> list(ss.recipe("numbers", count=2))
+        [0, 1]
+    """
     if name not in _builders:
         known = ", ".join(map(repr, sorted(_builders))) or "none; import the module that has them"
         raise ConfigError(f"there is no recipe {name!r}. Known recipes: {known}")

@@ -3,12 +3,13 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from ..contracts.recipe import Recipe
 from ..contracts.source import Source
+from ..core.choices import Split
 from ..core.errors import (
     ConfigError,
     check_choice,
@@ -55,7 +56,7 @@ __all__ = [
 def shards(
     spec: Spec,
     *,
-    split: str = "first-dot",
+    split: Split = "first-dot",
     require: str | Sequence[str] = (),
     counts: CountsSpec = None,
     retries: int = Transport.retries,
@@ -64,11 +65,30 @@ def shards(
     cache_size: int | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """Samples from tars, named by path, folder, glob, list, braces, `::`, URL or `pipe:`.
+    """Starts a pipeline at tar files. Members that share a key make one sample.
 
-        ss.shards("data/{000..099}.tar", require=["jpg;png", "txt"])
+    A shard that is cut or damaged raises `ss.ShardError`, and never passes for a short one.
 
-    A shard that is cut or damaged raises; it never passes for a short one.
+    Args:
+        spec: A path, folder, glob, brace range, URL or `pipe:` command, or a list of those.
+        split: Where a member's name splits into key and field. For keys with dots, "last-dot".
+        require: Members that every sample has, such as `["jpg;png", "txt"]`. A stream whose members
+            are not sorted needs them, and a sample without them is bad.
+        counts: For `len(loader)`: one number for all shards, a list, a mapping by name, or the path
+            or URL of a `sizes.json`. By default, a `sizes.json` in or above a local shard's folder,
+            or img2dataset's `NAME_stats.json`. A wrong count gives a warning, and loses nothing.
+        retries: How often a broken read is tried again with no progress between.
+        timeout: Seconds of silence that count as a broken read.
+        cache_dir: A local folder that keeps a copy of each remote shard. Ranks may share it.
+        cache_size: Its most bytes. The least recently used shards go first.
+        limits: Ceilings on the sizes of what is read.
+
+    Raises:
+        ConfigError: A folder or a glob holds no shard.
+
+    Examples:
+        >>> sorted(next(iter(ss.shards("data/{00000..00003}.tar"))))
+        ['__key__', '__url__', 'cls', 'jpg', 'txt']
     """
     if cache_size is not None:
         check_int("cache_size", cache_size)
@@ -88,11 +108,27 @@ def parquet(
     timeout: float = Transport.timeout,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """One sample for each row of Parquet files, local or remote, of which only `columns` are read.
+    """Starts a pipeline at Parquet files (the `parquet` extra). Each row is a sample.
 
-        ss.parquet("hf://datasets/name/data/", columns=["image", "text"]).decode_image(224)
+    A picture or sound column of Hugging Face datasets becomes bytes, and a list of them stays a
+    list. Folders named like `label=cat/` give columns, as in pyarrow. `len(loader)` comes from the
+    footers. A cell that Python cannot hold makes its row bad.
 
-    `key` is the column of `__key__`: by default `__key__` or `key`, else the row's number.
+    Args:
+        spec: As for `ss.shards`, but no pipes.
+        columns: The only ones to read. Use the same when you resume.
+        key: The column of `__key__`: by default `__key__` or `key`, else the row's number.
+        retries: As for `ss.shards`.
+        timeout: As for `ss.shards`.
+        limits: As for `ss.shards`.
+
+    Raises:
+        ConfigError: A folder or a glob holds no such file.
+
+    Examples:
+        >>> summary = ss.export(ss.shards("data/"), "table/", format="parquet")
+        >>> len(list(ss.parquet("table/", columns=["txt"])))
+        8
     """
     import_extra("pyarrow.parquet", "parquet")
     files = ParquetFiles(
@@ -153,7 +189,15 @@ def _tars(
 
 
 def source(source: Source) -> Pipeline:
-    """Samples from your own `Source`, which is split, shuffled and resumed as tars are."""
+    """Starts a pipeline at your own `ss.Source`, which is split, shuffled and resumed as tars are.
+
+    Args:
+        source: Its `parts()` is called here, once.
+
+    Examples:
+        >>> [sample["__key__"] for sample in ss.source(ss.ImageFolder("photos/"))]
+        ['cat.jpg']
+    """
     return Pipeline(Recipe(Parts(CountingSource(source))))
 
 
@@ -166,12 +210,27 @@ def manifest(
     allow_outside: bool = False,
     limits: Limits = DEFAULT_LIMITS,
 ) -> Pipeline:
-    """One sample for each row of JSON, JSON Lines, CSV or TSV files, compressed or not.
+    """Starts a pipeline at local JSON, JSON Lines, CSV or TSV files. Each row is a sample.
 
-        ss.manifest("rows.jsonl", key="id", files="image")
+    They may be compressed. A manifest knows its length and shuffles completely, and a bad row is a
+    bad sample that gives its file and line.
 
-    The paths in the columns `files` are replaced by the files' bytes. They start from `root`,
-    by default the manifest's folder, and may leave it only with `allow_outside`.
+    Args:
+        path: One file, or a list or glob of them.
+        key: The column of `__key__`, by default the row's number.
+        files: Columns that hold a path, or a list of paths, to be replaced by the files' bytes. A
+            filter that comes first does not load the files that it does not look at.
+        root: Where those paths start, by default at the manifest's folder.
+        allow_outside: Lets them leave that folder, by `..` or by a link.
+        limits: As for `ss.shards`.
+
+    Raises:
+        ConfigError: There is no such file, or no such `root`.
+
+    Examples:
+        >>> rows = ss.manifest("rows.jsonl", key="id", files="image").decode_image(16)
+        >>> next(iter(rows))["image"].shape
+        torch.Size([3, 16, 16])
     """
     folder = None if root is None else os.path.expanduser(root)
     if folder is not None and not os.path.isdir(folder):
@@ -184,10 +243,24 @@ def manifest(
 def samples(
     source: Any, *, sampler: Iterable[Any] | None = None, presplit: bool = False
 ) -> Pipeline:
-    """Samples from a map-style dataset, fetched in the pool, or from any iterable.
+    """Starts a pipeline at a map-style dataset or any iterable. Ranks take every n-th sample.
 
-    Ranks take every n-th sample, unless a `sampler` owns order and split, or `presplit` says
-    that the source holds only this rank's samples.
+    A dataset's items are fetched by the workers, so if `__getitem__` is not safe in threads, pass
+    `loader(processes=n)`. Its `set_epoch` and `set_seed` are called if it has them. A generator can
+    be read for only one pass.
+
+    Args:
+        source: Gives dicts, TensorDicts, `(data, metadata)` pairs or other values.
+        sampler: Owns the order and the split, and must give the same order again for an epoch. The
+            loader's seed is added to that of a `DistributedSampler`, and seeds torch's others.
+        presplit: Says that the source holds only this rank's samples.
+
+    Raises:
+        ConfigError: It is a path, an `ss.Source`, or neither a dataset nor an iterable.
+
+    Examples:
+        >>> list(ss.samples(range(4)).batch(2))
+        [tensor([0, 1]), tensor([2, 3])]
     """
     if isinstance(source, str | bytes | os.PathLike):
         raise ConfigError("ss.samples takes a dataset; for a path use ss.shards or ss.manifest")
@@ -217,13 +290,25 @@ def mix(
     pipelines: Sequence[Pipeline] | Mapping[str, Pipeline],
     *,
     weights: Sequence[float] | Mapping[str, float] | None = None,
-    stop: str = "all",
+    stop: Literal["all", "first"] = "all",
 ) -> Pipeline:
-    """A seeded blend, in which `weights` are each item's chances of coming from each part.
+    """Blends pipelines by seeded draws. Either all are batched, or none.
 
-    `stop="all"` gives every sample once, going on without the parts that have ended.
-    `stop="first"` ends when one part does. Parts that are named in a dict may have weight 0, and
-    may come and go between two runs: each that stays goes on where it was.
+    Args:
+        pipelines: A list, or a dict by name. Named parts may have weight 0, and may come and go
+            between two runs: each that stays goes on where it was.
+        weights: Each item's chance of coming from each part, for as long as the part lasts. To keep
+            them for a whole run, repeat each part or pass `loader(epoch_samples=...)`.
+        stop: "all" gives every sample once, going on without the parts that have ended. "first"
+            ends when one part does.
+
+    Raises:
+        ConfigError: The weights do not fit the parts, or a part has `to`.
+
+    Examples:
+        >>> parts = {"web": ss.shards("data/"), "chats": ss.shards("chats/")}
+        >>> len(list(ss.mix(parts, weights={"web": 4, "chats": 1}).loader()))
+        11
     """
     names = part_names(pipelines) if isinstance(pipelines, Mapping) else ()
     parts = [pipelines[name] for name in names] if isinstance(pipelines, Mapping) else pipelines

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.choices import Split
 from ..core.errors import ConfigError, SampleError, check_int, describe
 from ..core.urls import is_shard_name
 from ..io.output.atomic import atomic_file, local_output, write_json
@@ -22,16 +23,30 @@ def write(
     *,
     shard_samples: int = 10_000,
     shard_bytes: int = 1 << 30,
-    split: str = "first-dot",
+    split: Split = "first-dot",
 ) -> list[str]:
     """Writes `out/00000.tar`, ... and `out/sizes.json`, and returns the shards' paths.
 
-    Bytes are stored as they are; other values, tensors too, are encoded by their extension.
-    The same samples give the same bytes, and a shard appears only when it is whole.
-    A folder that holds shards is refused, and so is a key that would not be read back.
-    A pipeline is written whole, whichever rank this is.
+    The same samples give the same bytes, and a shard appears only when it is whole. It runs in one
+    process and cannot resume; for a large copy of other shards, use `ss.export`.
 
-        ss.write([{"__key__": "a", "jpg": jpeg_bytes, "txt": "a cat"}], "shards")
+    Args:
+        samples: Dicts with a `__key__`. Bytes are stored as they are, and other values are encoded
+            by their extension, as `decode` reads them. Tensors may be `npy`, `pt` or pictures, and
+            dicts of them `npz` or `safetensors`. A pipeline is written whole, on any rank.
+        out: A local folder.
+        shard_samples: A shard closes at so many samples.
+        shard_bytes: A shard closes once it has so many bytes.
+        split: For keys with dots, pass "last-dot" here and when reading.
+
+    Raises:
+        ConfigError: The folder holds shards already.
+        StreamShardsError: A key comes twice in a shard, or would not be read back.
+
+    Examples:
+        >>> rows = ({"__key__": f"{n:06d}", "txt": f"row {n}"} for n in range(25))
+        >>> ss.write(rows, "written/", shard_samples=10)
+        ['written/00000.tar', 'written/00001.tar', 'written/00002.tar']
     """
     from webdataset import TarWriter  # slow to import, and only writing needs it
 

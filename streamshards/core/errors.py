@@ -47,7 +47,15 @@ class Skip(NamedTuple):
 
 
 class DataError(StreamShardsError):
-    """A fault at a known place in the data. `url` and `reason` have their secrets masked."""
+    """A fault at a known place in the data. Raised as such, it is one that `on_error` never skips.
+
+    Attributes:
+        url: The shard, with its secrets masked.
+        key: The sample's, or None for a whole shard.
+        stage: Where it was met.
+        reason: What is wrong.
+        remedy: What to do about it.
+    """
 
     def __init__(self, url: str, key: str | None, stage: str, reason: str, remedy: str) -> None:
         reason = shortened(printable(mask(reason, url)), _LONGEST_REASON)

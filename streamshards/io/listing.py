@@ -38,10 +38,18 @@ _EITHER = _Kind(
 def list_shards(spec: Spec, *, limits: Limits = DEFAULT_LIMITS) -> list[ShardUrl]:
     r"""The URLs that `ss.shards(spec)` reads, in order. Each is a `str` with a `name`.
 
-    Braces are expanded and `::` parts specs; write `\{`, `\}` and `\::` for the characters
-    themselves. A folder or a glob that holds no shard raises.
+    Use it to set some shards aside for validation.
 
-        >>> list_shards("a-{08..10}.tar")
+    Args:
+        spec: As for `ss.shards`. Braces are expanded and `::` parts specs; write `\{`, `\}` and
+            `\::` for the characters themselves.
+        limits: Its `shards` bounds a brace range.
+
+    Raises:
+        ConfigError: A folder or a glob holds no shard.
+
+    Examples:
+        >>> ss.list_shards("a-{08..10}.tar")
         ['a-08.tar', 'a-09.tar', 'a-10.tar']
     """
     return _list(spec, limits, _TARS)

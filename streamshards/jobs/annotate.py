@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..api.pipeline import Pipeline
+from ..core.choices import Engine, RowFormat
 from ..core.errors import ConfigError, check_callable, check_choice, import_extra
 from ..sidecars.rows import FORMATS
 from .engine.calls import Caller, JobFunction, UserFunction
@@ -22,7 +23,7 @@ def annotate(
     fn: Callable[[Any], Mapping[str, Any]],
     out: str | os.PathLike[str] | None,
     *,
-    format: str = "json",
+    format: RowFormat = "json",
     settings: Mapping[str, Any] | None = None,
     concurrency: int = 1,
     seed: int = 0,
@@ -32,20 +33,53 @@ def annotate(
     limit: int | None = None,
     rank: int | None = None,
     world_size: int | None = None,
-    engine: str = "local",
+    engine: Engine = "local",
     actors: int | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> Summary:
-    """Writes what `fn(batch)` gives into one file a shard, and passes over finished work.
+    """Runs your function over a pipeline, and writes its columns into a side file for each shard.
 
-        ss.annotate(ss.shards("data/").decode_image(64).batch(32), brightness, "brightness/")
+    Kill it and run it again, on any number of ranks: each sample ends up in the output once. Bad
+    samples are skipped and recorded. `pipeline.join(out)` reads the result.
 
-    `fn` returns a dict of columns, with a value for each sample. An exception as a value skips
-    that sample, and one that is raised stops the job. Up to `concurrency` calls run at once,
-    across shards, and each is journalled as it returns. `fn.load()`, if there is one, runs once in
-    each process. `settings` must match on a rerun, and `retry_skipped` does the skipped samples
-    again. Broken shards raise JobError at the end.
+    Args:
+        pipeline: Makes batches that keep `__key__`. It may filter, but cannot shuffle, repeat, mix,
+            pack, or have `take`, `flat_map` or `compose`.
+        fn: Takes a batch, and returns a dict of columns with a value for each sample. An exception
+            as a value skips that sample, and one that is raised stops the job. If it has `load()`,
+            that runs once in each process that has work.
+        out: A folder, or a URL such as `s3://bucket/folder`. It may be None under `limit`.
+        format: "json" writes `{key: {column: value}}`. "parquet" keeps dtypes, and takes bytes.
+        settings: JSON that is recorded, and must match on a rerun. The job cannot see into your
+            code, so pass a version here. By default, the function's name and the seed.
+        concurrency: Calls that run at once in threads, across shards.
+        seed: For the pipeline's draws. With one call at a time, it also seeds the global
+            generators for each batch.
+        overwrite: Makes again what other settings or shards gave, or was edited, and keeps the
+            rest.
+        redo: Takes a finished row. Those that it accepts are done again, and are in
+            `batch["__before__"]`.
+        retry_skipped: Does the skipped samples again, and nothing else.
+        limit: Tries so many samples, returns them in `summary.tried`, and writes nothing.
+        rank: This process takes every `world_size`-th shard from this one on. By default both come
+            from torchrun or Slurm.
+        world_size: It may change between runs.
+        engine: "ray" spreads the shards over the actors of a Ray cluster (the `ray` extra).
+        actors: How many: by default one for each GPU, else one.
+        workers: Threads that prepare batches, by default up to 4.
+        progress: Shows a bar.
+
+    Raises:
+        JobError: Some shards were broken. It is raised once all others are done.
+        ConfigError: The folder holds other work, and `overwrite` is not set.
+
+    Examples:
+        >>> def brightness(batch):
+        ...     return {"brightness": batch["image"].float().mean((1, 2, 3))}
+        >>> pictures = ss.shards("data/").decode_image(64).batch(32)
+        >>> ss.annotate(pictures, brightness, "brightness/").rows
+        8
     """
     options = RunOptions.among(locals())
     check_callable("fn", fn)

@@ -109,10 +109,31 @@ def score(
     batch_size: int = 32,
     **options: Any,
 ) -> Summary:
-    """Writes `NAME_score` for each caption in the folder `captions`, and `alt_score`.
+    """Writes how well each caption, and the alt-text, fits its picture (the `score` extra).
 
-    `fields` are the captions' names, by default those that the caption job recorded. `spec` is
-    what `ss.caption` takes, and the other options are those of `ss.annotate`.
+    Each sample gets `NAME_score` and `alt_score`: the cosine of the model's features, or None for
+    no text. Scores of different models do not compare. It is a job like `ss.annotate`, and a rerun
+    scores again the shards whose captions have changed.
+
+    Args:
+        spec: What `ss.caption` takes.
+        out: A folder or a URL.
+        captions: The folder of a caption job. Without it, only the alt-text is scored.
+        fields: The captions' names, by default those that the job recorded.
+        model: A dual encoder such as CLIP or SigLIP. The default reads a text's first 64 tokens.
+        revision: A branch, tag or commit of it.
+        device: "auto" is this rank's GPU, else the CPU.
+        alt_field: The member, JSON key or column that holds the alt-text.
+        batch_size: Samples in one call of the model.
+        **options: Those of `ss.annotate` from `format` on, and those of `ss.caption` for reading.
+
+    Raises:
+        JobError: Some shards were broken.
+        ConfigError: The model does not load, or the folder holds other work.
+
+    Examples:
+        >>> ss.score("data/00000.tar", "scores/").rows
+        2
     """
     reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
     format, redo = options.pop("format", "json"), options.pop("redo", None)

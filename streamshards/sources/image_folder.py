@@ -25,12 +25,21 @@ _SHOWN_PROBLEMS = 3
 
 
 class ImageFolder(Source):
-    """Each image below a folder, with the `.txt` and `.json` of its name.
+    """Each picture below a folder, with the `.txt` and `.json` of its name. Pass it to `ss.source`.
 
-        ss.source(ss.ImageFolder("photos/")).decode_image(224).alt_text(missing="empty")
+    A key is the picture's path in the folder, such as `2019/cat.jpg`. The rows of a
+    `metadata.jsonl`, `.csv` or `.tsv` go into the `json` of the picture that they name.
 
-    A key is the image's path in the folder, such as `2019/cat.jpg`. The rows of a `metadata.jsonl`
-    or `.csv` go into the `json` of the image that they name. The folder is listed once.
+    Args:
+        folder: A local one. It is listed once.
+
+    Raises:
+        ConfigError: It holds no picture.
+
+    Examples:
+        >>> photos = ss.source(ss.ImageFolder("photos/")).decode_image(224)
+        >>> [(x["__key__"], x["text"]) for x in photos.alt_text(missing="empty")]
+        [('cat.jpg', '')]
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

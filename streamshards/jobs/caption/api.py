@@ -4,11 +4,15 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from ...api.pipeline import Pipeline
 from ...api.starters import Spec
+from ...core.choices import Engine, RowFormat, Split
 from ...core.errors import check_int
+from ...core.limits import Limits
 from ...io.output.locations import location_of
 from ...transforms.text.alt_text import AltText
 from ..annotate import with_format, write_rows
@@ -49,42 +53,141 @@ def caption(
     *,
     model: Any = None,
     server: str | Sequence[str] | None = None,
-    concurrency: int | None = None,
     field: str | None = None,
+    prompt: str | None = None,
     ask: Mapping[str, str] | None = None,
+    plain_prompt: str | None = None,
+    system: str | None = None,
     alt_field: str | None = None,
+    alt_tokens: int | None = None,
+    keep_alt_text: bool | None = None,
     max_pixels: int | None = None,
     frames: int | None = None,
     all_images: bool = False,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
     retry_flagged: int = 0,
-    limit: int | None = None,
-    format: str = "json",
+    concurrency: int | None = None,
+    request: Mapping[str, Any] | None = None,
+    schema: Mapping[str, Any] | None = None,
+    api_key_env: str | None = None,
+    request_timeout: float | None = None,
+    server_wait: float | None = None,
     batch_size: int | None = None,
+    begin: str | None = None,
+    device: str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool | None = None,
+    split_images: bool | None = None,
+    image_column: str | None = None,
+    key_column: str | None = None,
+    root: str | os.PathLike[str] | None = None,
+    allow_outside: bool | None = None,
+    split: Split | None = None,
+    require: str | Sequence[str] | None = None,
+    retries: int | None = None,
+    timeout: float | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | None = None,
+    limits: Limits | None = None,
+    limit: int | None = None,
+    format: RowFormat = "json",
     seed: int = 0,
     overwrite: bool = False,
     retry_skipped: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
-    engine: str = "local",
+    engine: Engine = "local",
     actors: int | None = None,
     workers: int | None = None,
     progress: bool = True,
-    **options: Any,
 ) -> CaptionSummary:
-    """Writes `{key: {field: caption}}` for each shard into `out`, passing over finished ones.
+    """Captions pictures with a local model or through a server, into a side file for each shard.
 
-    `spec` names shards, manifests or a folder of images, or is a pipeline. `model` is a name or a
-    folder of transformers, the name of the model of a `server`, or a `Captioner`. The other
-    options are the command's flags: see docs/captioning.md. With `frames`, a video is captioned
-    from so many of its frames. With `all_images`, a sample's pictures are captioned together.
+    It is a job like `ss.annotate`. Run again after a kill, a local model gives the bytes of an
+    unbroken run. A caption that is cut, looping, empty, refused or only copied gets `NAME_flags`.
+    An argument that belongs to another kind of model is refused.
 
-    Run again after a kill, a local model gives the bytes of an unbroken run. Bad samples are
-    skipped and recorded. Broken shards are left undone, and raise CaptionError once the rest is
-    finished. So does a job that skips every sample.
+    Args:
+        spec: Shards, Parquet files, manifests, a folder of images, or a pipeline without `batch`.
+            A pipeline's own `text` and decoded `image` are used as they are.
+        out: A folder or a URL. It may be None under `limit`.
+        model: An image-text-to-text model of transformers by name or folder, the name of the
+            server's model, or an `ss.Captioner`. By default HuggingFaceTB/SmolVLM-256M-Instruct.
+        server: The URL of a server of chat completions, or several. It is not recorded.
+        field: The caption's name in the output, by default "caption".
+        prompt: `{alt}` in it stands for the alt-text, and `{json.KEY}` for a value of the sample's
+            JSON. The default asks to keep the alt-text's names and to add what is seen.
+        ask: In place of `field` and `prompt`, several captions from one read, by name.
+        plain_prompt: Replaces a prompt with `{alt}` for pictures without alt-text.
+        system: The system prompt.
+        alt_field: The member, JSON key or column that holds the alt-text.
+        alt_tokens: Where each filled-in text is cut: by default 128.
+        keep_alt_text: Gives the default prompt the alt-text as it is, even `IMG_2041.JPG`.
+        max_pixels: A sample's pictures are shrunk to so many in all: by default 1,048,576, and for
+            your own captioner any number. 0 keeps any size.
+        frames: Captions a video from so many evenly spread frames.
+        all_images: Captions a sample's several pictures together.
+        max_new_tokens: By default 96, or 512 with a server.
+        temperature: The default of 0 is greedy, with no beam search.
+        top_p: By default 1.
+        retry_flagged: Gives a flagged caption up to so many more tries, also in a finished folder.
+        concurrency: With a server: requests in flight for each process, by default 64.
+        request: With a server: more fields for each request's body. None takes one out.
+        schema: With a server: a JSON Schema for the replies, which are stored parsed.
+        api_key_env: With a server: the variable that holds the key, by default OPENAI_API_KEY. The
+            key is sent to every server, and is never stored or logged.
+        request_timeout: With a server: seconds for one whole reply, by default 600.
+        server_wait: With a server: how long all requests may fail, by default 120 s.
+        batch_size: With no server: by default 8. A batch that runs out of memory is halved.
+        begin: For a local model: the start of each reply, which it goes on from.
+        device: For a local model: by default this rank's GPU, else the CPU.
+        device_map: For a local model: passed to transformers, such as "auto" for several GPUs.
+        dtype: For a local model: by default 16 bits on a GPU, and float32 on the CPU.
+        revision: For a local model: a branch, tag or commit. A rerun keeps to the recorded one.
+        trust_remote_code: For a local model: runs the code in its repository.
+        split_images: For a local model: tiles each picture, which is finer and many times slower.
+        image_column: For a manifest or a table: the column of the pictures.
+        key_column: For a manifest or a table: the column of the keys.
+        root: As for `ss.manifest`.
+        allow_outside: As for `ss.manifest`.
+        split: As for `ss.shards`.
+        require: As for `ss.shards`.
+        retries: As for `ss.shards`.
+        timeout: As for `ss.shards`.
+        cache_dir: As for `ss.shards`.
+        cache_size: As for `ss.shards`.
+        limits: As for `ss.shards`.
+        limit: Tries so many samples, returns them in `summary.tried`, and writes nothing.
+        format: As for `ss.annotate`.
+        seed: As for `ss.annotate`.
+        overwrite: As for `ss.annotate`.
+        retry_skipped: As for `ss.annotate`.
+        rank: As for `ss.annotate`.
+        world_size: As for `ss.annotate`.
+        engine: As for `ss.annotate`.
+        actors: As for `ss.annotate`.
+        workers: As for `ss.annotate`.
+        progress: Shows a bar.
+
+    Raises:
+        CaptionError: Some shards were broken, or every sample was skipped.
+        ConfigError: The model does not load, or the folder holds other work.
+
+    Examples:
+        >>> def describe(images, texts):  # or leave `model` out for the default
+        ...     return [f"{text}, in {image.mode}" for image, text in zip(images, texts)]
+        >>> ss.caption("data/", "captions/", model=describe).captions
+        8
+        >>> next(iter(ss.shards("data/").join("captions/")))["caption"]
+        'a ..., in RGB'
     """
     arguments = dict(locals())
-    reading = {name: options.pop(name) for name in INPUT_OPTIONS & options.keys()}
-    asked = caption_options({x: arguments[x] for x in NAMES if x in arguments} | options)
+    reading = {name: arguments[name] for name in INPUT_OPTIONS if arguments[name] is not None}
+    asked = caption_options({name: arguments[name] for name in NAMES})
     slots = asked.concurrency if isinstance(asked, ServerOptions) else 1
     run, pipeline = RunOptions.among(arguments | {"concurrency": slots}), pipeline_of(spec, reading)
     stored = None if out is None or limit is not None else stored_settings(location_of(out))

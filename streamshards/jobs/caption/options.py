@@ -135,8 +135,6 @@ NAMES = list(dict.fromkeys([*ServerOptions.names(), *LocalOptions.names()]))
 
 def caption_options(arguments: Mapping[str, Any]) -> CaptionOptions:
     """Of the kind that `server` and `model` ask for. Those of another kind are refused."""
-    if unknown := [name for name in arguments if name not in NAMES]:
-        raise ConfigError(f"caption has no option {', '.join(unknown)}")
     given = {name: value for name, value in arguments.items() if value is not None}
     if "server" not in given and "concurrency" in given:
         raise ConfigError("concurrency belongs to a server; a local model has a batch_size")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...api.pipeline import Pipeline
 from ...api.starters import Spec
+from ...core.choices import Engine
 from ...core.errors import ConfigError, check_int, import_extra
 from ...core.url_identity import url_identity
 from ...core.urls import local_path
@@ -35,12 +36,12 @@ def dedup(
     retry_skipped: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
-    engine: str = "local",
+    engine: Engine = "local",
     actors: int | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> Summary:
-    """Writes side files that give each sample `duplicate_of` and `matches`, for `join`.
+    """Writes side files that give each sample `duplicate_of` and `matches` (the `dedup` extra).
 
     Each is None, or `[shard, key]` as `subset` takes it. `duplicate_of` names a kept picture that
     is within `distance` and has at least as many pixels. It finds copies that were resized or
@@ -49,22 +50,32 @@ def dedup(
 
     Args:
         data: Shards, Parquet files, a manifest, a folder of images, or a pipeline.
-        out: A folder or a URL.
+        out: A folder or a URL, which holds nothing else.
         against: Pictures such as a test set. `matches` names the nearest of them.
         distance: In how many of their 64 bits two hashes may differ, up to 24.
         memory: Megabytes for the grouping, which keeps the rest in TMPDIR.
         overwrite: Hashes changed shards anew, and forgets those that are no longer given.
-        retry_skipped, rank, world_size, engine, actors, workers, progress: As for `annotate`.
+        retry_skipped: Hashes the shards anew that had bad samples.
+        rank: As for `ss.annotate`.
+        world_size: As for `ss.annotate`.
+        engine: As for `ss.annotate`.
+        actors: As for `ss.annotate`.
+        workers: As for `ss.annotate`.
+        progress: Shows a bar.
 
     Returns:
         This rank's summary. If the job is whole, `counts` has its "duplicates" and "matches".
 
     Raises:
         JobError: Some shards were broken.
+        ConfigError: A shard has changed or is no longer given, and `overwrite` is not set.
 
-    Example:
-        ss.dedup("data/", "dups/")
-        ss.shards("data/").join("dups/").filter(lambda s: s["duplicate_of"] is None)
+    Examples:
+        >>> ss.dedup("data/", "dups/", against="data/00000.tar").counts["matches"]
+        2
+        >>> unseen = ss.shards("data/").join("dups/").filter(lambda x: x["matches"] is None)
+        >>> len(list(unseen))
+        6
     """
     options = RunOptions.among(locals())
     if check_int("distance", distance, 0) > _FARTHEST:

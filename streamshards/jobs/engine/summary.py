@@ -10,12 +10,22 @@ from ...core.masking import printable
 
 @dataclass
 class Summary:
-    """This rank's part of the job. `seconds` leaves out the loading of the model.
+    """What a job returns: this rank's part of this run. `streamshards status` tells of all.
 
-    `rows` counts those of the outputs that it wrote, and `counts` the labels in `__count__`.
-    `removed` has how many samples each stage took away in this run. `remaining` says what a job
-    of several phases still lacks, and is None once it is whole.
-    Under `limit`, `tried` has each sample's columns, or its `__skipped__`, with its `__key__`.
+    Attributes:
+        rank: This process's.
+        world_size: The number of ranks.
+        done: Shards that it finished.
+        already_done: Shards that it found finished.
+        failed: Each broken shard, with the reason.
+        rows: Samples in the shards that it finished.
+        skipped: Bad samples in those.
+        seconds: Without the loading of the model.
+        waited_for_data: How many of those it waited for the loader.
+        counts: The labels that the function gave in `__count__`.
+        tried: Under `limit`, each sample's columns or its `__skipped__`, with its `__key__`.
+        removed: How many samples each stage took away.
+        remaining: What a job of several phases still lacks. None once it is whole.
     """
 
     rank: int = 0
@@ -34,7 +44,11 @@ class Summary:
 
 
 class JobError(StreamShardsError):
-    """Some shards were broken. All others are done, as `summary` tells."""
+    """Some shards were broken. All others are done, and a rerun tries the broken ones again.
+
+    Attributes:
+        summary: What the job would have returned. Its `failed` has the reasons.
+    """
 
     def __init__(self, summary: Summary) -> None:
         super().__init__(summary)

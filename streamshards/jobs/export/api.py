@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ...api.pipeline import Pipeline
+from ...core.choices import Engine
 from ...core.errors import ConfigError, check_choice, check_int, check_names, import_extra
 from ..engine.options import RunOptions
 from ..engine.plan import Job
@@ -19,7 +20,7 @@ def export(
     pipeline: Pipeline,
     out: str | os.PathLike[str],
     *,
-    format: str = "tar",
+    format: Literal["tar", "parquet", "csv", "files", "imagefolder"] = "tar",
     text: str | None = None,
     fields: str | Sequence[str] = (),
     shuffle: bool = False,
@@ -29,35 +30,49 @@ def export(
     retry_skipped: bool = False,
     rank: int | None = None,
     world_size: int | None = None,
-    engine: str = "local",
+    engine: Engine = "local",
     actors: int | None = None,
     workers: int | None = None,
     progress: bool = False,
 ) -> Summary:
     """Writes a pipeline's samples as new tars, as one table of their text, or as loose files.
 
-    Run it again after a kill, or on many ranks: each file is written once, and appears whole.
-    With `shuffle` or `shard_samples` it has two phases, and takes twice the room until it is
-    done. Ranks that do not run together must then each be run twice: see `Summary.remaining`.
+    It is a job like `ss.annotate`: it can be killed and run again, and each file appears whole.
+    With `shuffle` or `shard_samples` it has two phases, and takes twice the room until it is done.
+    Ranks that do not run together must then each be run twice, as `summary.remaining` says.
 
     Args:
-        pipeline: Gives samples, with no `shuffle` or `batch`.
-        out: A folder or a URL.
-        format: "tar", "parquet", "csv", "files" or "imagefolder".
-        text: The field that becomes the caption.
-        fields: The columns of a table.
+        pipeline: Gives samples, with no `shuffle`, `repeat`, `take`, `flat_map` or `batch`.
+            `ss.write` takes any other.
+        out: A folder or a URL, which holds nothing else.
+        format: "tar" writes tars and `sizes.json`. Members keep their bytes, other fields go into
+            the JSON, decoded pictures become PNG and tensors `.npy`. "parquet" and "csv" write one
+            table without pictures, arrays and other bytes. "files" writes `SHARD/KEY.jpg` and
+            `.txt`, and "imagefolder" those pictures with a `metadata.jsonl`.
+        text: The field that becomes the caption, by default `text`. With neither, tars keep their
+            `.txt`, and loose files get the field `caption`, else the alt-text.
+        fields: The only columns of a table, or further ones of `metadata.jsonl`.
         shuffle: Puts all samples in an order that `seed` decides.
         shard_samples: How many samples each tar but the last has. With `shuffle` alone there are
             about as many tars as shards. Without either, each shard gives one tar.
-        overwrite: Reads all shards anew.
+        seed: For the shuffle, and the pipeline's draws.
+        overwrite: Reads all shards anew. Pass it when you change one of your functions.
         retry_skipped: Reads those anew that had bad samples.
-        seed, rank, world_size, engine, actors, workers, progress: As for `annotate`.
+        rank: As for `ss.annotate`.
+        world_size: As for `ss.annotate`.
+        engine: As for `ss.annotate`.
+        actors: As for `ss.annotate`.
+        workers: As for `ss.annotate`.
+        progress: Shows a bar.
 
     Raises:
         JobError: Some shards were broken.
+        ConfigError: The folder holds other work, and `overwrite` is not set.
 
-    Example:
-        ss.export(ss.shards("data/"), "new/", shuffle=True, shard_samples=10_000)
+    Examples:
+        >>> summary = ss.export(ss.shards("data/"), "new/", shuffle=True, shard_samples=5)
+        >>> [len(list(ss.shards(url))) for url in ss.list_shards("new/")]
+        [5, 3]
     """
     options = RunOptions.among(locals())
     check_choice("format", format, *FORMATS)

@@ -7,11 +7,16 @@ from ...core.errors import ConfigError, check_int, check_positive
 
 
 def aspect_buckets(area: int, step: int = 64, max_ratio: float = 4) -> list[tuple[int, int]]:
-    """Each `(height, width)` that comes close to `area` pixels from below, from wide to tall.
+    """Sizes of about one area, from wide to tall, for `decode_image(buckets=...)`.
 
-        ss.aspect_buckets(512 * 512)  # [(256, 1024), ..., (512, 512), ..., (1024, 256)]
+    Args:
+        area: Each `(height, width)` comes close to so many pixels from below.
+        step: Both sides are multiples of it.
+        max_ratio: Neither side is more than so many times the other.
 
-    Both sides are multiples of `step`, and neither is more than `max_ratio` times the other.
+    Examples:
+        >>> ss.aspect_buckets(128 * 128)
+        [(64, 256), (128, 128), (256, 64)]
     """
     area, step = check_int("area", area), check_int("step", step)
     if check_positive("max_ratio", max_ratio) < 1:

@@ -15,16 +15,34 @@ from ..checks import Cut
 class Captioner(Protocol):
     """A model for `ss.caption`. A plain function `(images, texts) -> captions` serves too.
 
-    Two members are optional. `load()` is called once in each process that captions. `settings`,
-    a dict of JSON values, is recorded in the output folder and must match on a rerun. With
-    `frames` or `all_images`, it is given a list of images for each sample in place of one.
+    Two members are optional. `load()` is called once in each process that captions. `settings`, a
+    dict of JSON values, is recorded in the output folder and must match on a rerun. On the command
+    line, `--captioner module:name` names a class or function that makes one.
+
+    Examples:
+        >>> class Describer:
+        ...     def prepare(self, images, texts):
+        ...         return [image.width for image in images]
+        ...     def generate(self, inputs):
+        ...         return [f"a picture that is {width} pixels wide" for width in inputs]
+        >>> ss.caption("data/", "described/", model=Describer()).captions
+        8
     """
 
     def prepare(self, images: list[Image.Image], texts: list[str]) -> Any:
-        """Makes a batch's inputs while the model is busy. Several threads call it at once."""
+        """Makes a batch's inputs while the model is busy. Several threads call it at once.
+
+        Args:
+            images: PIL images. With `frames` or `all_images`, a list of them for each sample.
+            texts: The alt-texts, unchanged.
+        """
 
     def generate(self, inputs: Any) -> Sequence[str]:
-        """One caption for each image. The global generators are seeded for the batch."""
+        """One caption for each sample. The global generators are seeded for the batch.
+
+        Args:
+            inputs: What `prepare` gave.
+        """
 
 
 class FunctionCaptioner:

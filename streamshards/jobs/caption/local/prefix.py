@@ -15,12 +15,39 @@ from .captioner import generation_options, marked
 
 
 class PrefixCaptioner:
-    """A causal LM reads a prefix projected from the image, then the left-padded alt-text.
+    """The captioner of Altogether (arXiv 2410.17251), for `ss.caption`, with the paper's defaults.
 
-    `transform` turns a PIL image into the tensor that `encoder` takes. `encoder` gives one feature
-    an image: a tensor, or an output with `image_embeds` or `pooler_output`. `projector` maps the
-    L2-normalised feature to `prefix_length` embeddings, flat or not. The defaults are the paper's.
-    Pass `attention_mask=False` for a checkpoint that was trained attending to the padding.
+    A causal language model reads a prefix that is projected from the picture, then the left-padded
+    alt-text, and goes on from there. To train the projector, use `embed(prepare(images, texts))`.
+
+    Args:
+        encoder: Gives one feature for each picture: a tensor, or an output with `image_embeds` or
+            `pooler_output`.
+        projector: Maps the L2-normalised feature to `prefix_length` embeddings, flat or not.
+        language_model: One of transformers.
+        tokenizer: That of the language model. It is copied.
+        transform: Turns a PIL image into the tensor that `encoder` takes.
+        prefix_length: Embeddings for each picture.
+        text_length: Tokens of alt-text.
+        max_new_tokens: Of a caption.
+        temperature: 0 is greedy.
+        top_p: By default 0.7 when it samples.
+        attention_mask: Pass False for a checkpoint that was trained attending to the padding.
+        pad_id: By default the tokenizer's pad token, else its EOS.
+        device: The modules stay where they are unless you name one, such as "auto".
+
+    Examples:
+        >>> from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+        >>> captioner = ss.PrefixCaptioner(
+        ...     torch.nn.Identity(),
+        ...     torch.nn.Linear(3, 40 * 8),
+        ...     GPT2LMHeadModel(GPT2Config(n_embd=8, n_head=1, n_layer=1)),
+        ...     tokenizer=AutoTokenizer.from_pretrained("openai-community/gpt2"),
+        ...     transform=lambda image: torch.tensor(image.getpixel((0, 0))) / 255,
+        ...     max_new_tokens=4,
+        ... )
+        >>> ss.caption("data/", "prefixed/", model=captioner).captions
+        8
     """
 
     def __init__(

@@ -25,11 +25,11 @@ _COUNTERS = np.arange(200, 213, dtype=np.uint64)  # the crop has the lower ones
 
 @dataclass(frozen=True)
 class View:
-    """One augmented crop, for `pipeline.decode_views`. Each step means what it does in torchvision.
-
-        large = ss.View(224, scale=(0.32, 1), flip=0.5, jitter=0.8, grayscale=0.2, blur=0.5)
+    """One augmented crop, for `pipeline.decode_views`.
 
     A bicubic random resized crop comes first, and then the steps from `flip` on, in this order.
+    Each means what it does in torchvision, agrees with it to 40 dB, and draws from its
+    distribution.
 
     Args:
         size: `n` or `(height, width)`.
@@ -37,13 +37,19 @@ class View:
         ratio: The range of the crop's width over its height.
         flip: The chance of a flip from left to right.
         jitter: The chance of colour jitter, whose four parts come in a random order.
-        brightness, contrast, saturation: The range of the factor, or `x` for 1 - x to 1 + x.
-            At most 64.
+        brightness: The range of the factor, or `x` for 1 - x to 1 + x. At most 64.
+        contrast: The same.
+        saturation: The same.
         hue: The range of the shift in turns, or `x` for -x to x. At most 0.5.
         grayscale: The chance of three equal channels.
         blur: The chance of a Gaussian blur, which reaches 3 sigma and reflects at the edges.
         sigma: The range of the blur's sigma in pixels, or one number. At most 64.
         solarize: The chance that values of 128 and more are inverted.
+
+    Examples:
+        >>> view = ss.View(64, scale=(0.32, 1), flip=0.5, jitter=0.8, grayscale=0.2, blur=0.5)
+        >>> next(iter(ss.shards("data/").decode_views({"pair": [view] * 2})))["pair"].shape
+        torch.Size([2, 3, 64, 64])
     """
 
     size: Size
