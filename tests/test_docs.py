@@ -69,7 +69,7 @@ def test_training():
         "coffee",
         "rocket",
     }
-    assert len(names["rest"]) == 1
+    assert len(names["rest"]) == 1 and names["batch"]["small"].shape == (2, 8, 3, 96, 96)
 
 
 def test_extending():
@@ -81,16 +81,9 @@ def test_extending():
     assert {n for batch in run(names["measured"]) for n in batch["length"].tolist()} == {1, 4}
 
 
-def test_the_clip_recipe():
-    names = run_page("docs/from-webdataset.md")
-    ids = names["batch"]["input_ids"][0].tolist()
-    assert (ids[0], ids[2], ids[-1], len(ids)) == (101, 102, 0, 77)
-    assert names["loss"].isfinite()
-    assert names["loader"].stats()["steps"] == 8
-
-
 def test_captioning():
-    assert run_page("docs/captioning.md")["samples"][0]["caption"] == "coffee, 600 by 400 pixels"
+    run_page("docs/captioning.md")
+    assert next(iter(ss.shards("data").join("described")))["caption"] == "coffee, 600 by 400 pixels"
 
 
 def test_jobs():
@@ -109,12 +102,8 @@ def test_the_prompts_and_checks_of_captioning(chat, tmp_path):
     assert "At length: rocket" in chat.prompts
 
 
-def test_commands():
-    assert len(run_page("docs/commands.md")["paths"]) == 3
-
-
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")):
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)

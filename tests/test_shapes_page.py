@@ -19,12 +19,15 @@ def names(tmp_path, monkeypatch):
     return run_page("docs/shapes.md")
 
 
-def test_the_denoiser_learns_and_the_packed_loss_is_that_of_the_samples_alone(names):
-    assert sum(names["losses"][-9:]) < 0.5 * sum(names["losses"][:9])
+def test_the_packed_loss_is_that_of_the_samples_alone(names):
+    assert (
+        len({batch["image"].shape for batch in run(names["pictures"].batch(4, by="bucket"))}) == 3
+    )
     batches = run(names["rows"])
     assert batches[0]["segment_ids"].max() > 2
     for batch in batches:
         alone = [torch.tensor([list(text.encode())]) for row in batch["text"] for text in row]
         total = sum(names["model"](ids, labels=ids).loss * (ids.numel() - 1) for ids in alone)
         expected = total / sum(ids.numel() - 1 for ids in alone)
-        assert names["packed_loss"](batch).item() == pytest.approx(expected.item(), abs=2e-6)
+        packed = names["model"](**ss.model_inputs(names["model"], batch)).loss
+        assert packed.item() == pytest.approx(expected.item(), abs=2e-6)

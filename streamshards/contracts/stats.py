@@ -60,7 +60,8 @@ class Stats:
 
     def snapshot(self) -> dict[str, Any]:
         self.time_pass(self._since is not None)
-        totals = dataclasses.asdict(self) | {"removed": self.removed.copy()}
+        totals = dataclasses.asdict(self)
+        totals["removed"] = self.removed.copy()
         drawn = Counter[str]()
         for label, part in totals["parts"].items():
             drawn[label.rpartition("/")[0]] += part["samples"]
