@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -183,7 +183,7 @@ def _ignore_labels(given: dict[str, Any], where: torch.Tensor) -> None:
             given[name] = labels.masked_fill(where.to(labels.device), IGNORED_LABEL)
 
 
-def _are_tokens(labels: Any) -> bool:
+def _are_tokens(labels: Any) -> TypeGuard[torch.Tensor]:
     return torch.is_tensor(labels) and labels.dim() == 2 and labels.dtype == torch.int64
 
 

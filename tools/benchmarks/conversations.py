@@ -13,6 +13,7 @@ import torch
 
 import streamshards as ss
 from streamshards.contracts.recipe import Recipe
+from streamshards.operators.best_fit import BestFit
 
 from . import corpus
 from .measuring import CORES, FOLDER, race, ratio
@@ -120,11 +121,12 @@ def speed() -> dict[str, float]:
 
 def packing() -> dict[str, float]:
     """A whole epoch of the many, with its last rows. No pixel is made, since that takes minutes."""
-    origin, (*stages, chat, _, _) = pipeline(MANY)._recipe
+    origin, (*stages, chat, pack, _) = pipeline(MANY)._recipe
     chats = ss.Pipeline(Recipe(origin, (*stages, dataclasses.replace(chat, defers_pixels=True))))
-    tokens = ({"input_ids": sample["input_ids"]} for sample in chats._one_pass())
-    shares = [row["segment_ids"].bool().float().mean() for row in ss.samples(tokens).pack(LENGTH)]
-    return {"share of the rows that is filled": round(float(sum(shares)) / len(shares), 4)}
+    choose = BestFit(LENGTH, "input_ids", pack.hold, has_pixels=True)
+    with chats.keep("input_ids").apply(choose, elastic=True).loader() as loader:
+        filled = [sum(len(sample["input_ids"]) for sample in row) for row in loader]
+    return {"share of the rows that is filled": round(sum(filled) / len(filled) / LENGTH, 4)}
 
 
 def measure() -> dict[str, Any]:

@@ -119,8 +119,8 @@ class DecodeAudio(Transform):
         if wanted and (spare := int(stated * self.rate) - wanted) > 0:
             first = seed % (spare + 1)
             early = 0 if kind in ("wav", "flac") else min(first, int(_LEAD_IN * self.rate))
-            clip = between((first - early) / self.rate, (early + wanted + 1) / self.rate).data
-            clip = clip[:, early:]
+            heard = between((first - early) / self.rate, (early + wanted + 1) / self.rate)
+            clip: torch.Tensor = heard.data[:, early:]
             if clip.shape[1] >= wanted:  # else the stated length was only a guess
                 if kind == "flac":
                     check_end(between(max(0, stated - _TAIL), 2 * _TAIL))
@@ -131,7 +131,8 @@ class DecodeAudio(Transform):
         if not (count := whole.data.shape[1]):
             raise BadData("it holds no sound")
         first = seed % (count - wanted + 1) if wanted and count > wanted else 0
-        return whole.data[:, first : first + (wanted or count)].contiguous()
+        clip = whole.data[:, first : first + (wanted or count)]
+        return clip.contiguous()
 
     def _check_length(self, seconds: float) -> None:
         if seconds > self.limits.audio_seconds:

@@ -83,8 +83,8 @@ class Chat(Transform):
         return value | given
 
     def pictures_in(self, sample: dict[str, Any]) -> list[Any]:
-        found = next((sample[name] for name in self.pictures if sample.get(name) is not None), [])
-        pictures = listed(found)
+        cells = (sample[name] for name in self.pictures if sample.get(name) is not None)
+        pictures = listed(next(cells, None))
         if not self.engine.picture_fields:
             if pictures:
                 raise BadData(f"it has pictures, and {self.processor} takes only text")

@@ -67,7 +67,7 @@ def several_of(
 ) -> DecodeImages:
     """With the other settings of a `decode_image` stage."""
     kind = DecodeImagesOnDevice if one.target else DecodeImages
-    own = {"field": fields, "out": (out,), "max_pixels": max_pixels, "fast": fast}
+    own: dict[str, Any] = {"field": fields, "out": (out,), "max_pixels": max_pixels, "fast": fast}
     return kind(**vars(one) | own)
 
 

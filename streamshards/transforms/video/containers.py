@@ -32,7 +32,8 @@ def is_video(data: Any) -> bool:
 
 def format_of(data: bytes) -> str | None:
     """The extension of a video."""
-    kind = {_mp4: "mp4", _matroska: "mkv", _avi: "avi", None: None}[_reader_of(data)]
+    kinds: dict[Any, str] = {_mp4: "mp4", _matroska: "mkv", _avi: "avi"}
+    kind = kinds.get(_reader_of(data))
     return "webm" if kind == "mkv" and b"webm" in data[:64] else kind
 
 
