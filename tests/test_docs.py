@@ -15,6 +15,7 @@ from helpers import (
     frame_numbers,
     make_sound,
     make_video,
+    needs_jpeg_decoder,
     photo,
     psnr,
     run,
@@ -34,7 +35,8 @@ def blocks(page, language):
 def run_page(page):
     names = {"__name__": "example"}
     for block in blocks(page, "python"):
-        exec(compile(block, page, "exec"), names)
+        if not ("decode_audio" in block and needs_jpeg_decoder.args[0]):  # torchcodec 0.2 has none
+            exec(compile(block, page, "exec"), names)
     return names
 
 
@@ -179,6 +181,7 @@ def test_video_clips(other_data):
     check_resume_at_every_step(ss.recipe("clips", size=4))
 
 
+@needs_jpeg_decoder
 def test_sounds(other_data):
     shapes = [batch["audio"].shape for batch in run(other_data["spoken_batches"])]
     assert shapes == [(10, 1, 32000), (2, 1, 32000)]

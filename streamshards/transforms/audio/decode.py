@@ -131,8 +131,8 @@ class DecodeAudio(Transform):
         if not (count := whole.data.shape[1]):
             raise BadData("it holds no sound")
         first = seed % (count - wanted + 1) if wanted and count > wanted else 0
-        clip = whole.data[:, first : first + (wanted or count)]
-        return clip.contiguous()
+        samples: torch.Tensor = whole.data
+        return samples[:, first : first + (wanted or count)].contiguous()
 
     def _check_length(self, seconds: float) -> None:
         if seconds > self.limits.audio_seconds:
