@@ -6,6 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import chat_models
 import pytest
 import torch
 from helpers import ROOT, succeed, torchrun
@@ -77,8 +78,10 @@ def test_diffusion(example):
 
 
 def test_vlm(example):
-    loss, rest = loss_and_rest(example("vlm"))
-    assert loss < 6 and int(rest.split()[0]) > 1
+    """With a tiny model, since tests/adapters has the real one."""
+    for part in (chat_models.model("smolvlm"), chat_models.processor("smolvlm")):
+        part.save_pretrained("tiny")
+    assert int(loss_and_rest(example("vlm", "--model", "tiny"))[1].split()[0]) > 1
 
 
 def test_speech(example):

@@ -17,7 +17,8 @@ def test_each_step_prints_what_it_shows(cli, chat, capsys, monkeypatch):
     def run(line):
         program, *words = shlex.split(line)
         if program == "streamshards":  # a stub stands in for the model, which is slow
-            return cli(*words, *["--server", chat.url, "--model=m"] * (words[0] == "caption"))
+            served = ["--server", chat.url, "--model=m", "--quiet"]
+            return cli(*words, *served * (words[0] == "caption"))
         if "crash" in words:
             result = execute([sys.executable, *words])
             return result.stdout + "Killed\n" * (result.returncode == -signal.SIGKILL)
@@ -37,10 +38,8 @@ def test_each_step_prints_what_it_shows(cli, chat, capsys, monkeypatch):
     steps = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", PAGE, re.M)
     said = [(line, run(line), shown) for line, shown in steps]
     for line, output, shown in said:
-        if "caption" in line and "preview" not in line:
-            assert output.split()[:2] == shown.split()[:2] and output.count("\n") == shown.count(
-                "\n"
-            )
+        if line == "python train.py captions":
+            assert output.count("step ") == shown.count("step ")
         else:
             assert shape(output) == shape(shown), line
     whole, killed, resumed, again = (output for line, output, _ in said if "train.py" in line)

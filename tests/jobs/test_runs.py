@@ -303,6 +303,14 @@ def test_ray_actors_caption_through_a_server_into_a_store(data, tmp_path, chat, 
     assert {rank["actor"] for rank in status(bucket)["ranks"]} <= {1, 2}
 
 
+def test_ray_does_both_phases_of_a_shuffled_export(data, tmp_path):
+    command = ["-m", "streamshards", "export", data, "--shuffle", "--shard-samples=5", "--out"]
+    result = run_on_ray(data, tmp_path, [*command, tmp_path / "out"])
+    assert result.returncode == 0 and "not finished" not in result.stderr, result.stderr[-4000:]
+    ss.export(ss.shards(data), tmp_path / "local", shuffle=True, shard_samples=5)
+    assert files(tmp_path / "out") == files(tmp_path / "local")
+
+
 def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
     result = run_on_ray(data, tmp_path, DIE_ON="2-8")
     assert result.returncode == 0, result.stderr[-4000:]

@@ -1,6 +1,7 @@
 """What follows the shards: the files that are made of all their outputs."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -131,7 +132,10 @@ class Ending:
         for name, record in zip(own, in_threads(self.record, own)):
             if record is None:
                 return None
-            records[name] = record
+            # Without what grows with the samples.
+            records[name] = dataclasses.replace(
+                record, skipped=[], fingerprint=Fingerprint(), loose=None
+            )
         if self._plan.sink.layout.combines:
             self.refuse_others()
             return dict(reversed(records.items()))
