@@ -42,13 +42,13 @@ class RayEngine:
         self._idle: list[Any] = []
         self._calls: dict[Any, tuple[Any, JobShard | None]] = {}
         self._failed_loads = 0
-        self._started_ray = False
 
-    def load(self, most: int) -> None:
+    def load(self, most: int, at_the_end: contextlib.ExitStack) -> None:
+        """A cluster that it starts serves the job's later phases too."""
         ray = self._ray
         if not ray.is_initialized():
             ray.init(include_dashboard=False)
-            self._started_ray = True
+            at_the_end.callback(ray.shutdown)
         gpus = (
             int(ray.cluster_resources().get("GPU", 0)) if self._plan.sink.function.uses_gpu else 0
         )
@@ -116,8 +116,6 @@ class RayEngine:
     def close(self) -> None:
         for actor in self._actors:
             self._ray.kill(actor)
-        if self._started_ray:
-            self._ray.shutdown()
 
     @contextlib.contextmanager
     def _own_errors(self) -> Iterator[None]:

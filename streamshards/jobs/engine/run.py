@@ -35,7 +35,7 @@ def run_job(job: Job, out: str | os.PathLike[str], options: RunOptions) -> Summa
         if options.rank is None:
             stack.enter_context(ending_together())
         stack.callback(job.sink.function.close)
-        run = _RankRun(job, location_of(out), options)
+        run = _RankRun(job, location_of(out), options, stack)
         if not (summary := run.do_shards()).failed:
             run.end()
     if summary.failed:
@@ -46,13 +46,18 @@ def run_job(job: Job, out: str | os.PathLike[str], options: RunOptions) -> Summa
 
 
 class _RankRun:
-    def __init__(self, job: Job, out: Location, options: RunOptions) -> None:
+    def __init__(
+        self, job: Job, out: Location, options: RunOptions, at_the_end: contextlib.ExitStack
+    ) -> None:
+        self._at_the_end = at_the_end
         self._plan, self._everything = plan_job(job, out, options)
         self.folder, self._share = self._plan.folder, rank_share(self._everything, options)
         self._summary = Summary(self._share.rank, self._share.world_size)
         self._reference: _RankRun | None = None
         if job.reference:
-            self._reference = _RankRun(job.reference[0], out / job.reference[1], options)
+            self._reference = _RankRun(
+                job.reference[0], out / job.reference[1], options, at_the_end
+            )
         reference = self._reference._ending if self._reference else None
         self._ending: Ending = Ending(self._plan, self._everything, reference)
 
@@ -138,7 +143,7 @@ class _RankRun:
         with contextlib.ExitStack() as stack:
             if to_do and plan.options.engine == "ray":
                 ray = stack.enter_context(contextlib.closing(RayEngine(plan, heartbeat, work)))
-                ray.load(len(to_do))
+                ray.load(len(to_do), self._at_the_end)
             elif to_do:
                 plan.sink.function.load()
             with self.folder.writing():
