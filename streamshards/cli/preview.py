@@ -26,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--captions", action="append", default=[], metavar="DIR", help="twice for side by side")
     add("--scores", action="append", default=[], metavar="DIR", help="one for each --captions")
-    add("--duplicates", metavar="DIR", help="show groups that dedup found; SHARDS may be left out")
+    add(
+        "--duplicates",
+        metavar="DIR",
+        help="show groups that dedup found; local SHARDS may be left out",
+    )
     add("--out", default="preview.html", help="(default: %(default)s)")
     add("--samples", type=common.positive, default=60, help="(default: 60)")
     add("--key", action="append", default=[], help="only this sample; may be repeated")

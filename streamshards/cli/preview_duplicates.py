@@ -24,7 +24,7 @@ def groups_page(options: argparse.Namespace) -> tuple[str, list[str], list[str]]
     by_distance = (list(each) for _, each in itertools.groupby(report["groups"], _farthest))
     in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*by_distance)))
     groups = sorted(itertools.islice(in_turn, options.samples), key=_farthest, reverse=True)
-    members = [[[*group["kept"], None], *group["copies"]] for group in groups]
+    members: list[Any] = [[[*group["kept"], None], *group["copies"]] for group in groups]
     wanted: dict[str, set[str]] = defaultdict(set)
     for shard, key, _ in itertools.chain.from_iterable(members):
         wanted[shard].add(key)
@@ -58,8 +58,8 @@ def _urls(folder: Folder, shards: dict[str, Any], options: argparse.Namespace) -
         return {x: known[without_piece(x)] for x in shards if without_piece(x) in known}
     records = {name: record for name in shards if (record := folder.files(name).sound_record())}
     found = {x: each.shard.rpartition(PIECE_MARK)[0] or each.shard for x, each in records.items()}
-    if {"pipe", "stdin"} & set(map(scheme_of, found.values())):  # a record is data, and never run
-        raise ConfigError("the job read its shards through a pipe, so name them here too")
+    if any(map(scheme_of, found.values())):  # a record is data, so it is never run or fetched
+        raise ConfigError("the job's shards are no local files, so name them here too")
     return {name: ShardUrl(url) for name, url in found.items()}
 
 

@@ -84,7 +84,12 @@ def test_verify_names_their_faults(files, cli, tmp_path):
 def test_export(files, data, cli, tmp_path):
     cli("export", "tables", "--out=new")
     samples = run(ss.shards("new"))
-    assert (samples[3]["mp4"], samples[4]["flac"]) == files
+    assert (samples[3]["video"], samples[4]["audio"]) == files  # the names that 0.2.0 gave
+    assert cli("verify", "new", "--json")["samples"] == 5
+    assert len(run(ss.shards("new/2.tar").decode_audio(8000))) == 1
+    assert len(run(ss.shards("new/1.tar").decode_video(2))) == 1
+    cli("export", "tables/2.parquet", "--out=sounds", "--format=files")
+    assert [path.read_bytes() for path in tmp_path.glob("sounds/2/*.flac")] == [files[1]]
     assert json.loads(samples[2]["json"])["texts"] == TEXTS
     pictures = [plain(each["images"]) for each in run(ss.parquet("tables").decode_images())]
     ss.export(ss.parquet("tables").decode_images(), "decoded")

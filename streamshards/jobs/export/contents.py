@@ -79,7 +79,8 @@ class Contents(NamedTuple):
         value = only_picture(sample[field])
         if not (name := _extension(field, value)):
             raise BadData(f"its {field!r} is a {type(value).__name__}, and not one picture")
-        return kind_of(name), encoded(name, value)
+        is_unnamed = field in files and kind_of(name) not in SOUND_FIELDS
+        return (is_unnamed and extension_of(value)) or kind_of(name), encoded(name, value)
 
     def row(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         row = self._whole_row(sample)
@@ -128,7 +129,7 @@ def _extension(field: str, value: Any) -> str | None:
     if kind in (*IMAGE_FIELDS, *ARRAY_FIELDS, "txt", "json", NUMBER_FIELDS[0]):
         return field
     if isinstance(value, bytes):
-        if kind in SOUND_FIELDS or not (found := format_of(value) or extension_of(value)):
+        if kind in SOUND_FIELDS or not (found := format_of(value)):
             return field
         kind = _EXTENSIONS.get(found, found.lower())
     elif isinstance(value, Image.Image) or _is_picture(value):
@@ -137,8 +138,7 @@ def _extension(field: str, value: Any) -> str | None:
         kind = "npy"
     else:
         return None
-    is_main = field == "image" or (field in ("audio", "video") and kind in SOUND_FIELDS)
-    return kind if is_main else f"{field}.{kind}"
+    return kind if field == "image" else f"{field}.{kind}"
 
 
 def _is_picture(value: Any) -> bool:
