@@ -43,6 +43,8 @@ def model_inputs(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
         pictures = {name: _joined(name, given) for name in picture_lists(known, given)}
         given |= pictures
         if "segment_ids" in given:
+            if given["input_ids"].dim() != 2:
+                raise ConfigError("model_inputs takes a batch of rows, so add batch(1) after pack")
             _keep_samples_apart(known, given, bool(pictures))
         elif known.is_causal:
             _pass_over_padding(known, given)

@@ -513,7 +513,8 @@ class Pipeline:
     def image_info(self, *, field: str | None = None) -> "Pipeline":
         """Sets `width` and `height`, upright, and `format`, from the picture's header alone.
 
-        The picture stays encoded, so damage behind its header is not seen here.
+        The picture stays encoded, so damage behind its header is not seen here. The fields stay
+        as they are when it is resized, until `encode_image` updates them.
 
         Args:
             field: The member, where a sample has several pictures.
@@ -924,7 +925,7 @@ class Pipeline:
         too_long: Literal["error", "cut"] = "error",
         hold: int = 1000,
     ) -> "Pipeline":
-        """Makes rows of `length` tokens that hold whole samples. Hand them to `ss.model_inputs`.
+        """Makes rows of `length` tokens that hold whole samples. `batch` comes next.
 
         A row has `position_ids`, each token's place in its sample, and `segment_ids`, which count
         its samples from 1. Both are 0 for padding. Its other fields are lists, with an entry for

@@ -16,11 +16,12 @@ from ..api.pipeline import Pipeline
 from ..api.starters import shards_or_tables
 from ..core.errors import BadData, ConfigError, Skip, describe
 from ..core.limits import DEFAULT_LIMITS
-from ..core.masking import printable
+from ..core.masking import mask, printable
 from ..core.urls import scheme_of
 from ..io.listing import expand
 from ..io.opening import Transport
 from ..io.text import decode_text, read_whole
+from ..jobs.inputs import is_manifest
 from ..transforms.image import jpeg_damage
 
 T = TypeVar("T")
@@ -98,8 +99,18 @@ def shard_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if name in options}
 
 
+def shards_of(options: argparse.Namespace) -> list[str]:
+    """For the commands that read no manifest, which would otherwise pass for a broken tar."""
+    if manifest := next(filter(is_manifest, spec := spec_of(options)), None):
+        raise ConfigError(
+            f"this command reads tars and Parquet, and {mask(manifest)} is a manifest. "
+            "`streamshards export` makes tars of it, and names the rows that it cannot read"
+        )
+    return spec
+
+
 def open_shards(options: argparse.Namespace) -> Pipeline:
-    return shards_or_tables(spec_of(options), **shard_options(options))
+    return shards_or_tables(shards_of(options), **shard_options(options))
 
 
 def lenient_loader(pipeline: Pipeline, workers: int | None = None) -> Loader:
@@ -140,7 +151,8 @@ def progress(
 def say(*lines: str, file: TextIO | None = None) -> None:
     file = file or sys.stdout
     for line in map(printable, lines):
-        print(line.encode(file.encoding, "backslashreplace").decode(file.encoding), file=file)
+        encoding = file.encoding or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=file)
 
 
 def report(options: argparse.Namespace, content: dict[str, Any], lines: Iterable[str]) -> None:

@@ -24,7 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job_arguments.add_input(parser, has_text=False)
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="a folder or URL for one file a shard")
-    add("--against", action="append", metavar="SHARDS", help="a test set; may be repeated")
+    add(
+        "--against",
+        action="append",
+        metavar="SHARDS",
+        help="a test set: one folder of images, or shards, for which it may be repeated",
+    )
     add("--distance", type=int, metavar="BITS", help=f"of 64 (default: {DISTANCE})")
     add("--memory", type=int, metavar="MB", help=f"for the grouping (default: {MEGABYTES})")
     job_arguments.add_run(parser, overwrite="hash changed shards anew, and forget absent ones")

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     examples: list[dict[str, Any]] = []
     faults: list[Skip] = []
     count = 0
-    pipeline = shards_to_check(common.spec_of(options), **common.shard_options(options))
+    pipeline = shards_to_check(common.shards_of(options), **common.shard_options(options))
     with common.lenient_loader(pipeline.map(_describe)) as loader:
         for sample in common.progress(
             common.first_samples(loader, most, faults), options, "samples"

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    urls = list_data(common.spec_of(options))
+    urls = list_data(common.shards_of(options))
     pipeline = shards_to_check(urls, **common.shard_options(options))
     pipeline = pipeline._then(_checks(not options.no_image, not options.no_text))
     good = 0

@@ -119,15 +119,17 @@ def settings_of(thing: Any, *methods: str) -> list[Any]:
 
 
 def constants_of(function: Any) -> list[Any]:
-    """The names and plain values in a function's own code, and in the globals that it uses."""
+    """The names, operators and plain values in a function's own code, and in its globals."""
     if not isinstance(function, types.FunctionType):
         return []
     code, plain = function.__code__, (str, int, float, tuple, set, frozenset)
     found = (function.__globals__.get(name) for name in code.co_names)
     constants = (each for each in code.co_consts if each is not function.__doc__)
-    return settings_of(
-        [each for each in (code.co_names, *constants, *found) if isinstance(each, plain)]
-    )
+    # Both ends of a comparison stay the same when `<` becomes `>=`, or `is` becomes `is not`.
+    steps = (x for x in dis.get_instructions(code) if x.opname.endswith(("_OP", "_NOT")))
+    operators = " ".join(f"{step.opname} {step.argrepr or step.arg}" for step in steps)
+    values = code.co_names, operators, *constants, *found
+    return settings_of([each for each in values if isinstance(each, plain)])
 
 
 def _entries(array: Any) -> list[Any]:

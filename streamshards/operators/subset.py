@@ -20,7 +20,7 @@ from ..core.errors import BadData, ConfigError, bad_sample, check_names
 from ..core.limits import Limits
 from ..core.masking import mask, printable
 from ..core.members import Need
-from ..core.urls import as_path, local_path, stem
+from ..core.urls import as_path, local_path
 from ..sidecars.names import SideNames
 from ..transforms.records import Values
 from ..transforms.tables.id_lists import HEX_ID, IdTable, table_of_collection, table_of_file
@@ -117,7 +117,7 @@ class SubsetNode(Wrapper):
                     elif not self._has_matched:
                         misses, missed = misses + 1, text
                         if table.has_pairs:
-                            missed = f"{stem(item.url)}, {text}"
+                            missed = f"{stage.names.of(item.url)[-1]}, {text}"
                         if misses == _MISSES_TO_WARN_OF:
                             self._tell_of_no_match(misses, missed, is_sure=False)
                     if is_listed == stage.exclude:
@@ -156,7 +156,10 @@ class SubsetNode(Wrapper):
         return has_form and self._is_unlike(text)
 
     def _is_unlike(self, text: str) -> bool:
-        example = None if self._table.has_pairs else self._table.example
+        if self._table.has_pairs:
+            names = self._stage.names
+            return not any(self._table.shards_among(names.of(url)) for url in names.urls)
+        example = self._table.example
         if isinstance(example, int) or example is None:
             return example is not None and not text.isdecimal()
         return "/" not in example and len(text.replace("-", "")) != len(example.replace("-", ""))

@@ -12,6 +12,7 @@ from ..io.output.locations import Location
 
 RECORDS = ".streamshards"
 ROWS = f"{RECORDS}/rows/"  # what an export merges into one file
+DUPLICATES = f"{RECORDS}/duplicates.json"  # the last file of a dedup job
 SCRATCH = f"{RECORDS}/scratch"  # which is emptied when the job is whole
 
 
@@ -25,7 +26,7 @@ class SideNames:
     """The names by which each of these shards is told from the others."""
 
     def __init__(self, urls: Sequence[str]) -> None:
-        self._urls = urls
+        self.urls = urls
 
     def of(self, url: str) -> list[str]:
         """Ends of its path without the extension, the longest first."""
@@ -37,7 +38,7 @@ class SideNames:
     @functools.cached_property
     def _shared_folders(self) -> int | None:
         """How many leading folders a name may leave out. All, if the stems differ."""
-        parts = [_parts(url) for url in dict.fromkeys(self._urls)]
+        parts = [_parts(url) for url in dict.fromkeys(self.urls)]
         if len({each[-1] for each in parts}) == len(parts):
             return None
         columns = zip(*(each[:-1] for each in parts))

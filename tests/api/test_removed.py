@@ -106,3 +106,17 @@ def test_pairs_that_name_no_sample_are_refused(data):
         list(ss.shards(data).subset([("00002", "001")]))
     with pytest.raises(ss.ConfigError, match="a shard's name and a key"):
         list(ss.shards(data).subset([("00000", "")]))
+
+
+def test_shards_that_are_passed_over_give_a_warning(data, tmp_path):
+    with pytest.warns(match="A sample's __key__ is 'b/00000, 009'"):
+        assert len(found(ss.shards(data).subset([("00000", "003")], exclude=True))) == 30
+    with pytest.warns(match="reads only the keys"):
+        ids = save(tmp_path / "ids.csv", b"shard,key\na/00000,003")
+        assert len(found(ss.shards(data).subset(ids))) == 3
+
+
+def test_a_job_warns_of_a_filter_whose_comparison_has_turned(data, tmp_path, caplog):
+    ss.export(ss.shards(data).filter(lambda s: s["__key__"] < "005"), tmp_path / "out")
+    ss.export(ss.shards(data).filter(lambda s: s["__key__"] >= "005"), tmp_path / "out")
+    assert "carries other values" in caplog.text

@@ -113,3 +113,9 @@ def test_a_manifest_of_conversations(files, cli, tmp_path):
         cli("preview", spec)
         cards = (tmp_path / "preview.html").read_text().split("<figure")[1:]
         assert sorted(card.count("<img") for card in cards) == [0, 1, 4]
+
+
+def test_a_manifest_is_not_called_a_broken_tar(cli, tmp_path):
+    (tmp_path / "rows.json").write_text("[]")
+    for command in ("verify", "inspect"):
+        assert "is a manifest" in cli(command, "rows.json", code=2)

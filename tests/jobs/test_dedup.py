@@ -125,6 +125,7 @@ def test_a_rank_says_what_remains(crawl, tmp_path, caplog):
     first = ss.dedup(crawl, out, rank=1, **options)
     assert "1 of 1 shards are still to be read" in first.remaining in caplog.text
     assert job_status(out)["remaining"] and not first.counts
+    assert found(crawl, out) and "dedup has not finished" in caplog.text
     assert ss.dedup(crawl, out, rank=0, **options).counts["matches"] == 2
 
 
@@ -193,3 +194,15 @@ def test_the_groups_are_those_of_comparing_all_pairs(distance):
         rows = {int(x[0]): (x[2] and int(x[2]), x[4] and int(x[4])) for x in groups.found_in(0)}
     assert rows == {n: each for n, each in expected.items() if each != (None, None)}
     assert all(bits(hashes[a], hashes[b]) > distance for a, b in itertools.combinations(kept, 2))
+
+
+def test_white_logos_on_transparency_differ_and_unread_pictures_are_named(tmp_path, caplog):
+    def white(text):
+        ImageDraw.Draw(image := flat((0, 0, 0, 0), "RGBA")).text((9, 9), text, "white")
+        return encode(image, "PNG")
+
+    write(tmp_path / "data/a.tar", [white("one"), white("two"), white("one"), white("")])
+    save(tmp_path / "data/loose.png", white("one"))
+    ss.dedup(tmp_path / "data", tmp_path / "dups", against=tmp_path / "data")
+    assert found(tmp_path / "data", tmp_path / "dups") == {"a/2": "a/0"}
+    assert "its loose pictures are not read" in caplog.text

@@ -42,7 +42,7 @@ def test_even_tars_hold_a_permutation_by_the_seed(data, tmp_path):
 
 
 def test_keys_that_clash_are_made_unique_and_tell_their_origin(tmp_path):
-    for name, record in (("a", b'{"url": "u"}'), ("b", None), ("c", b"{cut")):
+    for name, record in (("a", b'{"url": "u", "original_key": 7}'), ("b", None), ("c", b"{cut")):
         fields = {"txt": name.encode()} | ({"json": record} if record else {})
         samples = [(f"{key}.{x}", fields[x]) for key in ("0", "1", "0_3") for x in fields]
         save(tmp_path / f"data/{name}.tar", samples)
@@ -52,6 +52,7 @@ def test_keys_that_clash_are_made_unique_and_tell_their_origin(tmp_path):
     expected = [(shard, key) for shard in "abc" for key in ("0", "1", "0_3")]
     assert [(x["original_shard"], x["original_key"]) for x in origins] == expected
     assert [x["txt"].decode() for x in found.values()] == list("aaabbbccc")
+    assert origins[0]["earlier_origin"] == {"original_key": 7}
     assert origins[0]["url"] == "u" and list(found.values())[-1]["json"] == b"{cut"
 
 

@@ -254,3 +254,21 @@ def test_a_mix_with_plain_tokens_is_packed_and_batched():
     text = ss.samples([{"input_ids": torch.arange(300), "labels": torch.arange(300)}])
     (batch,) = run(ss.mix([chats, text]).pack(300).batch(2))
     assert batch["mm_token_type_ids"].shape == (2, 300) and batch["mm_token_type_ids"].any()
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "beside", "reason"),
+    [
+        ("<video> What?", {}, {"video": "a.mp4"}, "but not <video>"),
+        ("What?", {"weight": 0}, {}, "weight 0"),
+        ("What?", {"tool_calls": [{"function": {"name": "f"}}]}, {}, "template of .* ignores"),
+    ],
+)
+def test_an_answer_is_not_trained_on_what_the_model_cannot_see(question, answer, beside, reason):
+    def chat(answer, beside):
+        turns = [{"role": "user", "content": question}, {"role": "gpt", "content": "So.", **answer}]
+        return run(ss.samples([{"messages": turns, **beside}]).chat(SMOL_LM, length=99))
+
+    assert len(chat({}, {})) == 1
+    with pytest.raises(ss.SampleError, match=reason):
+        chat(answer, beside)

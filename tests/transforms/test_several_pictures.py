@@ -27,6 +27,7 @@ def widths(pipeline, **options):
         ({"image": ["data/a.2.JPG", "a.1.jpg", "2.jpg"]}, [2, 1, 2]),
         ({"image": "2.jpg"}, [2]),
         ({"image": ["coco/2.jpg", "coco/7.jpg", "coco/8.jpg"]}, [1, 2, 10]),
+        ({"images": ["left/2.jpg", "right/2.jpg", "up/1.jpg"]}, [1, 2, 10]),
         ({"images": [{"width": 1}]}, [1, 2, 10]),
         ({"images": ["1.jpg", "3.jpg"]}, "names the picture '3.jpg'"),
         ({"images": list("wxyz")}, "names the picture 'w'"),
@@ -100,3 +101,12 @@ def test_max_pixels_shrinks_each_and_the_other_arguments_are_those_of_decode_ima
 def test_on_a_device():
     rows = ss.samples([{"images": [picture(64), picture(4, "PNG")]}, {"images": []}])
     assert widths(rows.decode_images(max_pixels=128, device="cpu")) == [[32, 4], []]
+
+
+def test_columns_keep_their_order_in_an_export_and_a_damaged_one_is_bad(tmp_path):
+    table = pa.table({"before": [picture(2)] * 2, "a_picture": [picture(1), b"<html>"]})
+    pq.write_table(table, tmp_path / "0.parquet")
+    rows = ss.parquet(tmp_path / "0.parquet")
+    assert widths(rows.decode_images(), on_error="skip", max_skipped=1) == [[2, 1]]
+    ss.export(rows.subset([0]), tmp_path / "out")
+    assert widths(ss.shards(tmp_path / "out").decode_images()) == [[2, 1]]

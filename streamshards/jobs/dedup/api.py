@@ -1,6 +1,7 @@
 """`ss.dedup`: checks its arguments, and runs the job with a `DedupSink`."""
 
 import json
+import logging
 import os
 from typing import Any
 
@@ -8,11 +9,14 @@ from ...api.pipeline import Pipeline
 from ...api.starters import Spec
 from ...core.choices import Engine
 from ...core.errors import ConfigError, check_int, import_extra
+from ...core.masking import printable
+from ...core.members import IMAGE_FIELDS, kind_of
 from ...core.url_identity import url_identity
-from ...core.urls import local_path
+from ...core.urls import is_shard_name, local_path
 from ...io.content_digests import digest
+from ...io.listing import walk
 from ...io.output.locations import location_of
-from ...sidecars.names import RECORDS
+from ...sidecars.names import DUPLICATES, RECORDS
 from ..database import MEGABYTES
 from ..engine.options import RunOptions
 from ..engine.plan import Job
@@ -20,8 +24,9 @@ from ..engine.run import run_job
 from ..engine.summary import Summary
 from ..inputs import pipeline_of, urls_of
 from .hashing import VERSION, HashPicture
-from .sink import REPORT, DedupSink, HashSink
+from .sink import DedupSink, HashSink
 
+log = logging.getLogger("streamshards")
 DISTANCE, _FARTHEST = 4, 24
 
 
@@ -85,6 +90,7 @@ def dedup(
     job = _hashing(pipeline_of(data, {}), DedupSink(distance, check_int("memory", memory, 100)))
     if against is not None:
         others = pipeline_of(against, {})
+        _warn_of_unread_pictures(against, others)
         job = job._replace(reference=(_hashing(others, HashSink()), _folder_for(others)))
     summary = run_job(job, out, options)
     if report := None if summary.remaining else stored_report(out):
@@ -94,8 +100,17 @@ def dedup(
 
 def stored_report(out: str | os.PathLike[str]) -> dict[str, Any] | None:
     """The totals of a job that is whole, and some of its groups."""
-    path = location_of(out) / REPORT
+    path = location_of(out) / DUPLICATES
     return dict(json.loads(path.read())) if path.is_file() else None
+
+
+def _warn_of_unread_pictures(against: Any, found: Pipeline) -> None:
+    """A folder that holds a tar means only its tars, and a test set may come with its tools."""
+    entries = against if isinstance(against, list | tuple) else [against]
+    folders = (x for x in entries if isinstance(x, str | os.PathLike) and os.path.isdir(x))
+    for folder in folders if any(map(is_shard_name, urls_of(found))) else ():
+        if any(kind_of(name).lower() in IMAGE_FIELDS for name in walk(os.fspath(folder))):
+            log.warning("%s holds tars, so its loose pictures are not read", printable(str(folder)))
 
 
 def _hashing(pipeline: Pipeline, sink: HashSink) -> Job:

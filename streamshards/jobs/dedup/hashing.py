@@ -13,15 +13,15 @@ from PIL import Image
 
 from ...contracts.item import Item
 from ...contracts.transform import StageContext, Transform
-from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import IMAGE_FIELDS, Need, only_picture
 from ...transforms.encoding import as_picture
 from ...transforms.image import jpeg, pillow
 from ...transforms.image.budget import room_for
-from ...transforms.image.decode import DecodeImage, as_bytes
+from ...transforms.image.decode import DecodeImage
 from ...transforms.image.finding import image_field
 from ...transforms.image.resize import turned
+from ...transforms.image.several import decoded_apart
 
 VERSION = 1  # stored hashes of another version cannot be compared
 _SIDE = 64
@@ -63,7 +63,10 @@ class HashPicture(Transform):
         thumbnail, pixels = found
         if (signs := _signs_of(thumbnail)) is not None:
             return PictureHash(str(item.key), signs, False, pixels)
-        exact = _digest_of(picture or self._decoded(given, item, context))
+        pictures = [picture or self._decoded(given, item, context)]
+        if picture:  # on black too, where a white logo on transparency shows
+            pictures += [x for x in [self._decoded(given, item, context, 0)] if x != picture]
+        exact = int.from_bytes(hashlib.sha256(b"".join(map(_content_of, pictures))).digest()[:8])
         return PictureHash(str(item.key), exact, True, pixels)
 
     def _from_a_reduced_jpeg(self, data: Any) -> tuple[Any, int] | None:
@@ -83,13 +86,10 @@ class HashPicture(Transform):
         small = Image.fromarray(grey[..., 0]).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box)
         return turned(np.asarray(small)[np.newaxis], header.turn)[0], height * width
 
-    def _decoded(self, given: Any, item: Item, context: StageContext) -> Image.Image:
+    def _decoded(self, given: Any, item: Item, context: StageContext, ground: int = 255) -> Any:
         if not isinstance(given, Image.Image | torch.Tensor):
-            alone = Item({"image": as_bytes(given)}, item.url, item.key, item.salt, None)
-            DecodeImage(limits=self.limits).run([alone], context._replace(wants_rows=False))
-            if alone.error:
-                raise alone.error.__cause__ or BadData(getattr(alone.error, "reason", ""))
-            given = alone.value["image"]
+            decode = DecodeImage(field="image", background=(ground,) * 3, limits=self.limits)
+            given = decoded_apart(decode, given, item, context)
         return (given if isinstance(given, Image.Image) else as_picture(given)).convert("RGB")
 
 
@@ -106,9 +106,8 @@ def _signs_of(thumbnail: Any) -> int | None:
     return int.from_bytes(np.packbits(cosines > sizes.sum() / 4096).tobytes())
 
 
-def _digest_of(picture: Image.Image) -> int:
+def _content_of(picture: Image.Image) -> bytes:
     """Pictures of one plain colour are the same at any size."""
-    colours = picture.getcolors(1)
-    content = ascii(colours[0][1]).encode() if colours else picture.tobytes()
-    shape = ascii(None if colours else picture.size).encode()
-    return int.from_bytes(hashlib.sha256(shape + content).digest()[:8])
+    if colours := picture.getcolors(1):
+        return ascii(colours[0][1]).encode()
+    return ascii(picture.size).encode() + picture.tobytes()

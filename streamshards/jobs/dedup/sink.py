@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.errors import StreamShardsError, describe, import_extra
 from ...io.output.atomic import json_bytes
-from ...sidecars.names import RECORDS
+from ...sidecars.names import DUPLICATES, RECORDS
 from ...sources.job_shards import JobShard
 from ...sources.parts.seeking import Entry
 from ..database import scratch_database
@@ -20,8 +20,6 @@ from ..folder.state import in_threads
 from .grouping import Grouping
 from .hashing import PictureHash
 
-REPORT = f"{RECORDS}/duplicates.json"
-
 
 class HashSink(Sink):
     layout = Layout("hashes", f"{RECORDS}/hashes/", "parquet", combines=True)
@@ -31,7 +29,7 @@ class HashSink(Sink):
 
 
 class DedupSink(HashSink):
-    layout = HashSink.layout._replace(kind="dedup", merged=REPORT)
+    layout = HashSink.layout._replace(kind="dedup", merged=DUPLICATES)
 
     def __init__(self, distance: int, megabytes: int) -> None:
         self.distance = self.combining = distance

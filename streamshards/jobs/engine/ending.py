@@ -41,7 +41,8 @@ class Combiner:
         """As `outcomes_of`, for some of the `unmade`."""
         with heartbeat.working():
             for each in to_do:
-                heartbeat.throughput.on_shard(self._make_combined(plan, each), 0)
+                heartbeat.throughput.on_batch(rows := self._make_combined(plan, each), 0)
+                heartbeat.throughput.on_shard(rows, 0)
                 heartbeat.note_now_and_then()
                 yield Outcome(each)
 

@@ -15,11 +15,13 @@ from ...core.members import (
     IMAGE_FIELDS,
     NUMBER_FIELDS,
     SOUND_FIELDS,
+    fields_of,
     image_fields,
     kind_of,
     only_picture,
     with_lists_spread,
 )
+from ...io.listing import natural_order
 from ...io.text import parse_json
 from ...sidecars.rows import FLAGS
 from ...transforms.chat.conversations import conversation_in
@@ -61,6 +63,9 @@ class Contents(NamedTuple):
                 members[extension] = encoded(extension, value)
             elif not field.startswith("__"):
                 added[field] = value
+        pictures = fields_of(members, IMAGE_FIELDS)
+        if not fields_of(sample, IMAGE_FIELDS) and pictures != sorted(pictures, key=natural_order):
+            added.setdefault("images", pictures)  # columns have an order, and members do not
         if self.text or isinstance(added.get("text"), str):
             members["txt"] = self.caption(sample).encode()
         if added:

@@ -169,10 +169,13 @@ class _Tars(Combination):
 
 def _with_origin(sample: TarSample, shard: str, limits: Limits) -> dict[str, bytes]:
     """A JSON member that is damaged, or no object, stays as it is, beside an `origin.json`."""
-    members, origin = sample.members, {"original_key": sample.key, "original_shard": shard}
+    members = sample.members
+    origin: dict[str, Any] = {"original_key": sample.key, "original_shard": shard}
     found = fields_of(members, ("json",))
     field, record = found[0] if len(found) == 1 else "json", None
     with contextlib.suppress(BadData):
         record = parse_json(members[field], limits) if field in members else {}
     field, record = (field, record) if isinstance(record, dict) else ("origin.json", {})
+    if earlier := {name: record[name] for name in (*origin, "earlier_origin") if name in record}:
+        origin["earlier_origin"] = earlier
     return members | {field: as_json(record | origin).encode(errors="backslashreplace")}

@@ -88,6 +88,7 @@ class DecodeAudio(Transform):
             if is_local_fault(error):
                 raise
             reason = str(error).rpartition(", ")[2]  # after the place in torchcodec's source
+            reason = reason.partition(" This should never")[0]
             raise BadData(f"its sound is missing, damaged or cut short: {reason}") from error
 
     def _decoder(self, data: bytes, kind: str | None) -> Any:

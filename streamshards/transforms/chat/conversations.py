@@ -132,7 +132,10 @@ def _turns_of(entry: Any) -> Iterator[Turn]:
             for keys in (("role", "from"), ("content", "value"))
         )
         if speaker is not None and (content is not None or "tool_calls" in extras):
-            yield _turn(speaker, "" if content is None else content)._replace(extras=extras)
+            turn = _turn(speaker, "" if content is None else content)
+            if turn.role == "assistant" and entry.get("weight") == 0:
+                raise BadData("an answer has weight 0, and all answers are trained on here")
+            yield turn._replace(extras=extras)
             return
         if "user" in entry and "assistant" in entry:
             roles = ["system"] * bool(entry.get("system")) + ["user", "assistant"]

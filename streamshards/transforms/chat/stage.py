@@ -13,11 +13,11 @@ from ...contracts.recipe import Recipe
 from ...contracts.transform import StageContext, Transform
 from ...core.errors import BadData, ConfigError, check_choice, check_int
 from ...core.limits import DEFAULT_LIMITS, Limits
-from ...core.members import TEXT_FIELDS, Need, spellings
+from ...core.members import AUDIO_FIELDS, TEXT_FIELDS, VIDEO_FIELDS, Need, fields_of, spellings
 from ..image.finding import listed, picture_fields
 from ..image.several import ENCODED
 from ..records import Values
-from .conversations import conversation_in
+from .conversations import Conversation, conversation_in
 from .processor import ChatProcessor, shape_only
 
 IGNORED_LABEL = -100
@@ -67,6 +67,7 @@ class Chat(Transform):
         engine, pictures = self.engine, self.pictures_in(value)
         conversation = conversation.with_pictures(len(pictures))
         engine.check_length(prompt := engine.prompt(conversation), self.length)
+        self._check_all_is_shown(value, conversation, prompt)
         defers = self.defers_pixels and bool(pictures)
         if defers or len(pictures) > _FEW_PICTURES:
             given = self._if_it_fits(engine.tokens(prompt, pictures))
@@ -93,6 +94,19 @@ class Chat(Transform):
         ):
             raise ConfigError("its pictures are not decoded; put decode_images() before chat()")
         return pictures
+
+    def _check_all_is_shown(self, sample: Any, conversation: Conversation, prompt: Any) -> None:
+        """An answer to what the model is not shown would be trained all the same."""
+        turns = conversation.turns
+        for kind, members in (("video", VIDEO_FIELDS), ("audio", AUDIO_FIELDS)):
+            if any(f"<{kind}>" in turn.words for turn in turns):
+                named = (Values(sample, self.limits).get(x) for x in (kind, f"{kind}s"))
+                if fields_of(sample, members) or any(map(listed, named)):
+                    raise BadData(f"a turn can hold text and pictures, but not <{kind}>")
+        if any("tool_calls" in turn.extras for turn in turns):
+            bare = conversation._replace(turns=[turn._replace(extras={}) for turn in turns])
+            if self.engine.prompt(bare) == prompt:
+                raise BadData(f"it has tool_calls, which the template of {self.processor} ignores")
 
     def _if_it_fits(self, given: dict[str, Any]) -> dict[str, Any]:
         if (size := len(given["input_ids"])) > self.length:

@@ -13,6 +13,7 @@ from ..records import Values
 from .formats import format_of
 
 _PICTURE_COLUMN = re.compile(r"(?i)(?:image|img)s?[_.]?\d*")
+_LIKELY_PICTURES = re.compile(r"(?i)(?:.*_)?(?:image|img|picture|photo|figure)s?_?\d*")
 
 
 def image_field(sample: dict[str, Any], choices: str | None) -> str:
@@ -74,7 +75,8 @@ def _is_picture_column(field: str, cell: Any) -> bool:
     """By its name too, so that a damaged picture is not taken for none."""
     if _PICTURE_COLUMN.fullmatch(field):
         return not all(isinstance(each, str | int) for each in listed(cell))
-    return any(isinstance(each, bytes) and format_of(each) for each in listed(cell))
+    is_named = bool(_LIKELY_PICTURES.fullmatch(field))
+    return any(isinstance(each, bytes) and (is_named or format_of(each)) for each in listed(cell))
 
 
 def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Limits) -> list[str]:
@@ -85,12 +87,15 @@ def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Li
     stem = _file_name(str(sample.get("__key__")))
     members = {name: field for field in fields for name in (field, f"{stem}.{field}")}
     found = [members.get(_file_name(name)) for name in names]
+    # Paths in other folders that end alike are other files, and so name no member.
+    paths = {name: field for name, field in zip(names, found) if _file_name(name) != name.lower()}
     if all(found):
-        return list(filter(None, found)) or fields
+        is_ambiguous = len(set(paths.values())) < len(paths)
+        return fields if is_ambiguous or not found else list(filter(None, found))
     is_exact = any(field and name.lower() in members for name, field in zip(names, found))
     if not is_exact and len(names) <= sum(len(listed(sample[field])) for field in fields):
         return fields
-    held = f"only {fields}" if fields else "none; a manifest loads those that files= names"
+    held = f"only {fields}" if fields else "none. If it is a manifest's row, see files="
     raise BadData(f"it names the picture {names[found.index(None)]!r:.200}, and holds {held}")
 
 

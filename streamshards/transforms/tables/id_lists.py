@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -204,6 +205,12 @@ def _column_of_parquet(path: str, field: str) -> Iterator[Any]:
 def _column(names: list[str], field: str) -> str:
     found = find_field(dict.fromkeys(names), "__key__;key" if field == "__key__" else field)
     check_columns([found := found or (names[0] if len(names) == 1 else field)], names)
+    if field == "__key__" and "shard" in map(str.lower, names):
+        warnings.warn(
+            "subset() reads only the keys of this file, and matches them in every shard. For its "
+            "`shard` column to count, pass pairs, or a pyarrow table of `shard` and `key`",
+            stacklevel=1,
+        )
     return found
 
 
@@ -213,10 +220,12 @@ def _in_text(path: str, encoding: str, field: str, limits: Limits) -> Iterator[s
     with open(path, encoding=encoding, newline="") as file:
         head = [_cells(line) for line in itertools.islice(lines_of(file, limits), 20)]
         if any(len(cells) > 1 and names & set(map(str.lower, cells)) for cells in head):
+            column = None
             for row, line in table_rows(file, path, limits):
                 if isinstance(row, BadData):
                     raise BadData(f"line {line}: {row}")
-                yield _unspoiled(row[_column(list(row), field)], line)
+                column = column if column in row else _column(list(row), field)
+                yield _unspoiled(row[column or ""], line)
             return
         file.seek(0)
         is_table = not path.lower().endswith(".txt") and all(len(each) != 1 for each in head)

@@ -10,7 +10,7 @@ from ...core.masking import printable
 from ...core.urls import local_path
 from ...io.content_digests import digest
 from ...io.output.locations import LocalLocation, Location, StoreError
-from ...sidecars.names import RECORDS, record_path
+from ...sidecars.names import DUPLICATES, RECORDS, record_path
 from ...sidecars.record import ShardRecord
 
 log = logging.getLogger("streamshards")
@@ -36,6 +36,12 @@ class Provenance:
         """Why the file does not belong to this shard."""
         record, shard = self._record(path), local_path(url)
         self._note_settings(record)
+        # Only the side files of dedup are made of another output.
+        job = self._job_of(path.parent) if record and record.path else None
+        if job and not (job / DUPLICATES).is_file():
+            self.warn(
+                f"dedup has not finished in {job}, so its files may be those of an earlier run"
+            )
         if record and shard and record.fingerprint.contradicts(record.shard, shard, self._limits):
             return (
                 f"{path} was made from {record.shard}, and this shard has other content. Caption "

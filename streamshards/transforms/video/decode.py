@@ -107,7 +107,7 @@ class DecodeVideo(Transform):
         # The last time may fall anywhere in the last frame.
         first = self._first(math.ceil(count * (1 - span / seconds) - 0.05), seed)
         if first is None:
-            raise BadData(f"the clip lasts {seconds:g} s, and more than {span:g} s are needed")
+            raise BadData(f"the video lasts {seconds:g} s, and more than {span:g} s are needed")
         return [first * seconds / count + n / self.fps for n in range(self.num_frames)]
 
     def _first(self, count: int, seed: int) -> int | None:
