@@ -2,11 +2,13 @@ import gc
 import json
 import logging
 import os
+import threading
 import uuid
 
 import fsspec
 import pytest
 import torch
+import tqdm
 from chat_server import ChatServer
 from helpers import free_port, make_shards
 from servers import FlakyServer
@@ -25,6 +27,11 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 os.environ.pop("OPENAI_API_KEY", None)
+
+# Tests kill forked children. One that dies holding tqdm's lock, which processes share by default,
+# would hang this process for good. So would a fork while tqdm's monitor thread holds it.
+tqdm.tqdm.set_lock(threading.RLock())
+tqdm.tqdm.monitor_interval = 0
 
 
 def pytest_collection_finish():
