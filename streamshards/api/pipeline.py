@@ -563,7 +563,8 @@ class Pipeline:
         """Replaces a sample's pictures, be they none, one or many, by a list of uint8 3 x H x W.
 
         They are those of a list column, or the members in natural order (2.jpg before 10.jpg),
-        unless the JSON's `image` or `images` names them. One bad picture makes the sample bad.
+        unless the JSON's `image`, `images` or turns name them. One bad picture makes the sample
+        bad.
 
         Args:
             size: As for `decode_image`. Each picture has its own crop and bucket.
@@ -739,7 +740,8 @@ class Pipeline:
             length: A sample with more tokens is bad.
             field: The field, or the key of the JSON, that holds the conversation.
             train_on: Labels are -100 but for the assistant's words and the token that ends each of
-                its turns. With "all" they are -100 only for the pictures.
+                its turns. With "all" they are -100 only for the pictures. An answer whose `weight`
+                is 0 never has labels.
 
         Raises:
             ConfigError: The processor does not load, or has no chat template.

@@ -122,6 +122,41 @@ def test_labels_under_other_templates(ask, answer, label):
     assert trained(chatted({"messages": messages(rounds, "Be brief.")}, own), own) == expected
 
 
+def test_an_answer_with_no_weight_is_seen_and_not_trained_on():
+    own, turns = tokenizer(template()), messages([("Sum?", "Five"), ("Wrong.", "Four")])
+    whole = chatted({"messages": turns}, own)
+    turns[1]["weight"], turns[3]["weight"] = 0, 1
+    sample = chatted({"messages": turns}, own)
+    assert sample["input_ids"].equal(whole["input_ids"])
+    assert trained(sample, own) == ["Four<|im_end|>"]
+    text = "".join(trained(chatted({"messages": turns}, own, train_on="all"), own))
+    assert text == own.decode(whole["input_ids"]).replace("Five<|im_end|>", "")
+
+
+@pytest.mark.parametrize(
+    ("parts", "order"),
+    [
+        ([{"image": "1.jpg"}, {"image": "0.jpg"}], [1, 0]),
+        ([{"path": "a.1.JPG"}, {"url": "a.0.jpg"}, {"image": "1.jpg"}], [1, 0, 1]),
+        ([{"image_url": {"url": f"file:///data/{n}.jpg"}} for n in (1, 0)], [1, 0]),
+        ([{"image": "old/dog.jpg"}, {"image": "old/cat.jpg"}], [0, 1]),
+        ([{"image": None}, {}], [0, 1]),
+        ([{"image": "1.jpg"}, {"image": "7.jpg"}], "names the picture '7.jpg'"),
+    ],
+)
+def test_pictures_come_in_the_order_in_which_the_turns_name_them(parts, order):
+    turns = messages([([{"type": "image"} | part], "So.") for part in parts])
+    sample = {"__key__": "a", "0.jpg": PICTURES[0], "1.jpg": PICTURES[1]}
+    (natural,) = run(ss.samples([sample]).decode_images())
+    named = ss.samples([sample | {"json": json.dumps({"messages": turns}).encode()}])
+    if isinstance(order, str):
+        with pytest.raises(ss.SampleError, match=order):
+            run(named.decode_images())
+    else:
+        expected = [natural["images"][n] for n in order]
+        assert plain(run(named.decode_images())[0]["images"]) == plain(expected)
+
+
 def test_tool_calls_are_the_assistants_words():
     calls = "{% for call in m.tool_calls %}{{ call.name }}(){% endfor %}"
     answer = "A:{{ m.content }}" + calls + "</s>"
@@ -260,7 +295,6 @@ def test_a_mix_with_plain_tokens_is_packed_and_batched():
     ("question", "answer", "beside", "reason"),
     [
         ("<video> What?", {}, {"video": "a.mp4"}, "but not <video>"),
-        ("What?", {"weight": 0}, {}, "weight 0"),
         ("What?", {"tool_calls": [{"function": {"name": "f"}}]}, {}, "template of .* ignores"),
     ],
 )

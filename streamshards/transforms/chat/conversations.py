@@ -22,6 +22,7 @@ _SPEAKERS = {
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _PICTURE_PARTS = ("image", "image_url", "input_image")
+_PICTURE_NAMES = ("image", "image_url", "path", "url")
 _OTHER_PARTS = ("video", "video_url", "audio", "audio_url", "input_audio")
 _FOR_THE_TEMPLATE = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 
@@ -31,11 +32,16 @@ class OtherMedia(str):
 
 
 class Turn(NamedTuple):
-    """`extras` are the message's other keys that a template may use."""
+    """`extras` are the message's other keys that a template may use.
+
+    `picture_names` are the paths or URLs of those pictures whose parts have one.
+    """
 
     role: str
     parts: list[str | None]
     extras: Mapping[str, Any] = {}
+    picture_names: tuple[str, ...] = ()
+    has_weight: bool = True
 
     @property
     def words(self) -> str:
@@ -133,9 +139,7 @@ def _turns_of(entry: Any) -> Iterator[Turn]:
         )
         if speaker is not None and (content is not None or "tool_calls" in extras):
             turn = _turn(speaker, "" if content is None else content)
-            if turn.role == "assistant" and entry.get("weight") == 0:
-                raise BadData("an answer has weight 0, and all answers are trained on here")
-            yield turn._replace(extras=extras)
+            yield turn._replace(extras=extras, has_weight=entry.get("weight") != 0)
             return
         if "user" in entry and "assistant" in entry:
             roles = ["system"] * bool(entry.get("system")) + ["user", "assistant"]
@@ -155,9 +159,18 @@ def _turn(speaker: Any, content: Any) -> Turn:
     if isinstance(content, str):
         pieces = mend_surrogates(content).split(_PLACEHOLDER)
         parts = [part for piece in pieces for part in (PICTURE, piece)][1:]
+        names = []
     else:
-        parts = list(map(_part, content if isinstance(content, list) else [content]))
-    return Turn(role, [part for part in parts if part != ""])
+        given = content if isinstance(content, list) else [content]
+        parts = list(map(_part, given))
+        names = [_name_in(each) for each, part in zip(given, parts) if part is PICTURE]
+    return Turn(role, [x for x in parts if x != ""], picture_names=tuple(filter(None, names)))
+
+
+def _name_in(part: Any) -> str | None:
+    if isinstance(part, Mapping):
+        return _name_in(next(filter(None, map(part.get, _PICTURE_NAMES)), None))
+    return part if isinstance(part, str) else None
 
 
 def _part(part: Any) -> str | None:

@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,14 +40,6 @@ def assistant_spans(
             raise BadData(f"the assistant's turn {number} is not found in what the template wrote")
         # A model that is prompted with "Assistant:" has to write the space itself.
         yield start - (prompt[start - 1 : start] == " "), at + (ending.end() if ending else 0)
-
-
-def tokens_in(spans: Iterator[tuple[int, int]], offsets: Any) -> NDArray[np.bool_]:
-    starts, ends = np.array(offsets).reshape(-1, 2).T
-    chosen = np.zeros(len(starts), bool)
-    for start, end in spans:
-        chosen |= (ends > start) & (starts < end)
-    return chosen
 
 
 def carried_over(

@@ -89,16 +89,17 @@ class ChatProcessor:
     ) -> torch.Tensor:
         """Which of the processor's `ids` for the prompt are labels."""
         plain = self._plain_tokens(prompt)
-        if train_on == "all":
-            chosen = np.ones(len(plain["input_ids"]), bool)
-        else:
-            answers = [turn for turn in conversation.turns if turn.role == "assistant"]
+        answers = [turn for turn in conversation.turns if turn.role == "assistant"]
+        chosen = np.full(len(plain["input_ids"]), train_on == "all")
+        if train_on != "all" or not all(turn.has_weight for turn in answers):
             short = Turn("assistant", [_STAND_IN])
             turns = [short if turn.role == short.role else turn for turn in conversation.turns]
             frames = self.prompt(conversation._replace(turns=turns)).split(_STAND_IN)
             words = [self._controls.spaced_out(turn.words) for turn in answers]
             spans = labels.assistant_spans(prompt, frames, words, self._controls.pattern)
-            chosen = labels.tokens_in(spans, plain["offset_mapping"])
+            starts, ends = np.array(plain["offset_mapping"]).reshape(-1, 2).T
+            for (start, end), turn in zip(spans, answers):
+                chosen[(ends > start) & (starts < end)] = turn.has_weight
         has_pictures = any(PICTURE in turn.parts for turn in conversation.turns)
         place = self._tokenizer.convert_tokens_to_ids(self._placeholder) if has_pictures else None
         return torch.from_numpy(

@@ -9,6 +9,7 @@ from ...core.errors import BadData
 from ...core.limits import Limits
 from ...core.members import IMAGE_FIELDS, fields_of, find_field, image_fields, missing
 from ...io.listing import natural_order
+from ..chat.conversations import conversation_in
 from ..records import Values
 from .formats import format_of
 
@@ -80,12 +81,15 @@ def _is_picture_column(field: str, cell: Any) -> bool:
 
 
 def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Limits) -> list[str]:
-    """`image` or `images` may name the members, or the files that they were made of."""
+    """`image`, `images` or the turns may name the members, or the files that they were made of."""
     values = Values({name: sample[name] for name in sample if name not in fields}, limits)
     cells = (listed(values.get(key)) for key in ("images", "image"))
     names = next(filter(None, ([x for x in cell if isinstance(x, str)] for cell in cells)), [])
     stem = _file_name(str(sample.get("__key__")))
     members = {name: field for field in fields for name in (field, f"{stem}.{field}")}
+    if not names and len(fields) > 1:
+        names = _names_in_turns(sample, limits)
+        names = names if any(_file_name(name) in members for name in names) else []
     found = [members.get(_file_name(name)) for name in names]
     # Paths in other folders that end alike are other files, and so name no member.
     paths = {name: field for name, field in zip(names, found) if _file_name(name) != name.lower()}
@@ -97,6 +101,15 @@ def _as_the_record_says(fields: list[str], sample: Mapping[str, Any], limits: Li
         return fields
     held = f"only {fields}" if fields else "none. If it is a manifest's row, see files="
     raise BadData(f"it names the picture {names[found.index(None)]!r:.200}, and holds {held}")
+
+
+def _names_in_turns(sample: Mapping[str, Any], limits: Limits) -> list[str]:
+    try:
+        conversation = conversation_in(sample, None, limits)
+    except BadData:  # which is for `chat` to say
+        return []
+    turns = conversation.turns if conversation else []
+    return [name for turn in turns for name in turn.picture_names]
 
 
 def _file_name(path: str) -> str:
