@@ -44,7 +44,7 @@ def install(way, compiler, folder):
 
 
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_installed_package_runs_the_readme(way, compiler, tmp_path):
     if compiler and not IS_BUILT:
         pytest.skip("needs a C compiler and libjpeg-turbo's headers")

@@ -13,7 +13,13 @@ SIZES, BAD = [21, 3, 0, 14, 30, 8, 11], {"0-4", "4-0", "4-29", "6-5"}
 
 @pytest.mark.parametrize(
     ("framework", "before", "after"),
-    [("ddp", 3, 2), ("lightning", 2, 3), ("trainer", 3, 2), ("accelerate", 2, 3)],
+    [
+        ("ddp", 3, 2),
+        *[(framework, 2, 1) for framework in ("lightning", "trainer", "accelerate")],
+        pytest.param("lightning", 2, 3, marks=pytest.mark.slow),
+        pytest.param("trainer", 3, 2, marks=pytest.mark.slow),
+        pytest.param("accelerate", 2, 3, marks=pytest.mark.slow),
+    ],
 )
 def test_committed_steps_cover_the_epoch_exactly_once(framework, before, after, tmp_path):
     make_shards(tmp_path / "data", SIZES, BAD)

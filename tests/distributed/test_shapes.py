@@ -21,6 +21,7 @@ def expected(tmp_path):
     return Counter(names)
 
 
+@pytest.mark.slow
 def test_killed_ranks_resume_on_other_world_sizes_and_weights_with_even_steps(tmp_path, expected):
     for ranks, steps in [(2, 3), (3, 2)]:
         result = execute(torchrun(ranks, PROGRAMS / "shapes.py", tmp_path, steps))

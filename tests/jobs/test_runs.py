@@ -260,6 +260,7 @@ def test_slurm_tasks_in_an_array(data, unbroken, tmp_path, monkeypatch):
         caption(data, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_torchrun_with_a_killed_worker_then_fewer_ranks(data, unbroken, tmp_path):
     env = {"NOTES": str(tmp_path), "DIE_ON": "2-8"}
     assert execute(torchrun(3, *arguments(data, tmp_path / "out")), env=env).returncode
@@ -295,6 +296,7 @@ def run_on_ray(data, tmp_path, command=None, **variables):
         return execute([sys.executable, *command, "--engine=ray", "--actors=2"], env=env)
 
 
+@pytest.mark.slow
 def test_ray_actors_caption_through_a_server_into_a_store(data, tmp_path, chat, bucket):
     command = ["-m", "streamshards", "caption", data, "--out", bucket, "--model=m"]
     result = run_on_ray(data, tmp_path, [*command, "--server", chat.url])
@@ -322,6 +324,7 @@ def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
     assert len(lines(tmp_path / "batches")) == 13
 
 
+@pytest.mark.slow
 def test_ray_gives_a_shard_up_after_four_real_deaths(data, tmp_path):
     result = run_on_ray(data, tmp_path, ALWAYS_DIE_ON="2-8")
     assert result.returncode == 1 and "4 actors died on it" in result.stderr

@@ -300,7 +300,15 @@ def test_a_trained_prefix_makes_captions_depend_on_the_image(tmp_path):
     assert tokenizer.eos_token_id not in inputs["input_ids"][inputs["attention_mask"]]
     embeddings, mask = paper.embed(inputs)
     assert embeddings.shape == (1, 168, 768) and mask.all()
-    ss.caption(shard, tmp_path / "paper", model=paper, field="altogether")
+    brief = ss.PrefixCaptioner(
+        encoder,
+        torch.nn.Linear(384, 40 * 768),
+        model,
+        **parts,
+        attention_mask=False,
+        max_new_tokens=8,
+    )
+    ss.caption(shard, tmp_path / "paper", model=brief, field="altogether")
     assert set(captions(tmp_path / "paper/x.json", "altogether")) == set(wanted)
     with pytest.raises(ss.ConfigError, match="weights was"):
         ss.caption(shard, tmp_path / "paper", model=captioner, field="altogether")
