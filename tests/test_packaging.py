@@ -60,7 +60,7 @@ def test_the_installed_package_runs_the_readme(way, compiler, tmp_path):
     assert batch.startswith("torch.Size([2, 3, 224, 224]) torch.Size([2, 128])")
     assert package == str(site / "streamshards/__init__.py")
     assert path.startswith("the native kernel" if compiler else "simplejpeg")
-    if way == "wheel" and not compiler:  # once is enough, since the model is slow
+    if way == "git" and not compiler:  # once is enough, since the model is slow
         arguments = ["caption", "data/00000.tar", "--out=out", "--max-new-tokens=4"]
         succeed([tmp_path / "env/bin/streamshards", *arguments], **outside)
         assert json.loads((tmp_path / "out/00000.json").read_text())["a"]["caption"]

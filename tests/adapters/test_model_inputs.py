@@ -170,6 +170,7 @@ def test_the_manuals_program_with_a_tiny_model(tmp_path, monkeypatch):
     assert names["loss"] > 0 and names["batch"]["segment_ids"].max() == 3
 
 
+@pytest.mark.slow
 def test_a_killed_fine_tune_goes_on_with_equal_losses(tmp_path):
     ss.write(conversations(20), tmp_path / "data", shard_samples=7)
     for part in (model("smolvlm"), processor("smolvlm")):

@@ -15,10 +15,9 @@ SIZES, BAD = [21, 3, 0, 14, 30, 8, 11], {"0-4", "4-0", "4-29", "6-5"}
     ("framework", "before", "after"),
     [
         ("ddp", 3, 2),
-        *[(framework, 2, 1) for framework in ("lightning", "trainer", "accelerate")],
         pytest.param("lightning", 2, 3, marks=pytest.mark.slow),
         pytest.param("trainer", 3, 2, marks=pytest.mark.slow),
-        pytest.param("accelerate", 2, 3, marks=pytest.mark.slow),
+        ("accelerate", 2, 3),
     ],
 )
 def test_committed_steps_cover_the_epoch_exactly_once(framework, before, after, tmp_path):

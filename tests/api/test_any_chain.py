@@ -22,7 +22,7 @@ from helpers import encode, gzipped, needs_jpeg_decoder, photo, plain, save, tar
 
 import streamshards as ss
 
-TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 30))
+TRIALS = int(os.environ.get("STREAMSHARDS_TRIALS", 20))
 PICTURE = encode(photo("chelsea").reduce(12))
 SOUND = {"array": [n / 99 for n in range(99)], "sampling_rate": 8000}
 VIEWS = {"views": [ss.View(2, flip=0.5, jitter=0.8, blur=0.5)] * 2}

@@ -16,6 +16,7 @@ from streamshards.distributed.step_sync import StepSync
 from streamshards.runtime.workers import threads
 
 
+@pytest.mark.slow
 def test_two_nodes_agree_after_a_restart(tmp_path):
     make_shards(tmp_path / "data", [2, 6])
     command = [

@@ -92,7 +92,8 @@ def test_a_store_that_fails_is_not_taken_for_missing_files(paths, monkeypatch):
             attempt()
 
 
-@pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["disk", "s3"])
 def test_kills_at_random_moments_lose_only_what_was_in_flight(place, chat, tmp_path, request):
     sizes, slots = [40, 3, 0, 25, 40, 12], 4
     out = f"{request.getfixturevalue('bucket')}/out" if place == "s3" else tmp_path / "out"

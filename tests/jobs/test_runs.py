@@ -269,6 +269,7 @@ def test_torchrun_with_a_killed_worker_then_fewer_ranks(data, unbroken, tmp_path
     assert files(tmp_path / "out") == unbroken
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_broken_shard_stops_no_other_rank(data, tmp_path):
     save(data / "1.tar", b"junk")
     result = execute(torchrun(2, *arguments(data, tmp_path / "out")), env={"PAUSE": "0.7"})
@@ -305,6 +306,7 @@ def test_ray_actors_caption_through_a_server_into_a_store(data, tmp_path, chat, 
     assert {rank["actor"] for rank in status(bucket)["ranks"]} <= {1, 2}
 
 
+@pytest.mark.slow
 def test_ray_does_both_phases_of_a_shuffled_export(data, tmp_path):
     command = ["-m", "streamshards", "export", data, "--shuffle", "--shard-samples=5", "--out"]
     result = run_on_ray(data, tmp_path, [*command, tmp_path / "out"])

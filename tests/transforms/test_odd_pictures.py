@@ -230,6 +230,7 @@ def test_a_picture_in_bands_gives_what_it_gives_whole(mode, options, tmp_path, m
     assert psnr(decoded(tmp_path, data, **options), whole) >= 50
 
 
+@pytest.mark.slow
 def test_workers_decode_the_largest_pictures_in_turn(tmp_path):
     side, packer = 16_000, zlib.compressobj(1)
     rows = b"".join(packer.compress(b"\0" + bytes(RED) * side) for _ in range(side))

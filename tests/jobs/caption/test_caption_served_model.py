@@ -38,6 +38,7 @@ def served(tmp_path_factory):
 
 
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its server is another")
+@pytest.mark.slow
 def test_transformers_serve(served, tmp_path):
     cat = encode(photo("chelsea"))
     members = [("cat.jpg", cat), ("cat.txt", b"my <image> pet<end_of_utterance>")]
