@@ -315,6 +315,15 @@ def test_ray_does_both_phases_of_a_shuffled_export(data, tmp_path):
     assert files(tmp_path / "out") == files(tmp_path / "local")
 
 
+@pytest.mark.slow
+def test_ray_hashes_and_groups(data, tmp_path):
+    command = ["-m", "streamshards", "dedup", data, "--out", tmp_path / "out"]
+    result = run_on_ray(data, tmp_path, command)
+    assert result.returncode == 0 and "not finished" not in result.stderr, result.stderr[-4000:]
+    ss.dedup(ss.shards(data), tmp_path / "local")
+    assert files(tmp_path / "out") == files(tmp_path / "local") != {}
+
+
 def test_ray_redoes_a_dead_actors_shard(data, unbroken, tmp_path):
     result = run_on_ray(data, tmp_path, DIE_ON="2-8")
     assert result.returncode == 0, result.stderr[-4000:]
