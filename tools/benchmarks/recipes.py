@@ -127,7 +127,8 @@ def lanes() -> dict[str, Any]:
     """Over twice as many samples as the lanes' buffers hold."""
     job = reference_job(ss.shards(corpus("small") * 4).shuffle(1000))
     ways = {"no lanes": {}, "8 lanes": {"lanes": 8}}
-    rates = race({name: functools.partial(drain, job, **way) for name, way in ways.items()})
+    runs = {name: functools.partial(drain, job, **way) for name, way in ways.items()}
+    rates = race(runs, rounds=11)  # since the difference is less than one round's noise
     return {"samples/s": rates, "over no lanes": ratio(rates, "8 lanes", "no lanes")}
 
 
